@@ -10,7 +10,7 @@ import pandas as pd
 from nbsize.analysis import traced_columns
 from nbsize.analysis.classify import Footprint
 from nbsize.analysis.weight_columns import tensor_rows, total, weight_row
-from nbsize.hardware.cards import CPU, Hardware
+from nbsize.hardware.device import CPU, Hardware
 from nbsize.records import schema
 from nbsize.records.inventory import Inventory, LayerRecord
 from nbsize.records.schema import INPUT, LOSS, ROOT

@@ -7,7 +7,7 @@ from itertools import takewhile
 from nbsize.analysis.classify import Footprint
 from nbsize.analysis.liveness import NEVER, Schedule
 from nbsize.hardware.allocator import OutOfMemory, Request, replay
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.records.trace import PassName
 
 _CUBLAS_OPS = frozenset(

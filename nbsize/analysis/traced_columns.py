@@ -11,7 +11,7 @@ import numpy as np
 
 from nbsize.analysis.classify import Category, Footprint, Lifetime
 from nbsize.analysis.requirement import Demand
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.records import schema
 from nbsize.records.trace import LayerCall, PassName, Trace
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nbsize.hardware.cards import DEVICES, Hardware
+from nbsize.hardware.cards import DEVICES
+from nbsize.hardware.device import Hardware
 from nbsize.options import parsers
 from nbsize.options.option import Control, Flag, Option, declare
 from nbsize.options.parsers import describe_value

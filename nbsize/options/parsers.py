@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nbsize.hardware.cards import DEVICES, Hardware
+from nbsize.hardware.cards import DEVICES
+from nbsize.hardware.device import Hardware
 from nbsize.records.errors import unknown_choice
 from nbsize.records.inventory import Shape, is_integer, is_shape
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbsize.hardware.cards import CUDA
+from nbsize.hardware.device import CUDA
 from nbsize.records import schema
 from nbsize.records.units import parse_bytes
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
 from nbsize.introspect.stack import came_from_torch, passed_through
 from nbsize.introspect.torch_internals import Op

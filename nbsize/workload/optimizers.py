@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.records.errors import CannotTrain, one_line
 
 #: Optimizers that take only some parameters, which ones, and how to say so.

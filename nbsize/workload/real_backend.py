@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.inputs.example import InputSpec, Resize, as_fed
 from nbsize.options.declared import Options
 from nbsize.readers.tree import Node

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.inputs.example import Example, Resize
 from nbsize.introspect.stack import forget_locals
 from nbsize.options.declared import Options

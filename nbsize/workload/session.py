@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from nbsize.analysis.weight_columns import weight_tensors
-from nbsize.hardware.cards import CPU, CUDA, Hardware
+from nbsize.hardware.device import CPU, CUDA, Hardware
 from nbsize.inputs.example import Example
 from nbsize.options.declared import Options
 from nbsize.output.progress import Progress

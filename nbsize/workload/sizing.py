@@ -11,7 +11,7 @@ from nbsize.analysis.classify import Footprint, classify
 from nbsize.analysis.growth import growth_by_layer
 from nbsize.analysis.model_frames import layer_frame
 from nbsize.analysis.weight_columns import weight_tensors
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.options.declared import Options
 from nbsize.records import notes
 from nbsize.records.errors import TraceError

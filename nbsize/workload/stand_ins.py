@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from nbsize.analysis.classify import Footprint
 from nbsize.analysis.weight_columns import weight_tensors
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.options.declared import Options
 from nbsize.records.inventory import Inventory, LayerRecord
 from nbsize.records.schema import ROOT, abridged

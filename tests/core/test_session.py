@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import nbsize
 from nbsize.hardware import cards
+from nbsize.hardware.device import Hardware
 from nbsize.workload import session
 from nbsize.workload.meters import CudaMeter
 from tests.awkward_models import Net
@@ -83,7 +84,7 @@ def test_a_model_that_grows_linearly_is_traced_three_times(device, traced_shapes
 
 
 def test_a_new_card_is_one_record(monkeypatch):
-    card = cards.Hardware("old", (7, 5), context_bytes=100 * MIB, cublas_workspace_bytes=4 * MIB)
+    card = Hardware("old", (7, 5), context_bytes=100 * MIB, multiprocessors=40)
     monkeypatch.setitem(cards.DEVICES, "old", card)
     model = Net(lambda m, x: F.scaled_dot_product_attention(*[m.fc(x)] * 3), fc=nn.Linear(64, 64))
     options = {"input_size": (1, 2, 128, 64), "precision": "bf16-true"}
@@ -91,7 +92,7 @@ def test_a_new_card_is_one_record(monkeypatch):
     frame = nbsize.frame(model, device="old", **options)
     assert frame.attrs["nbsize"]["device"] == "old"
     peak = pd.read_csv(io.StringIO(frame.to_csv())).size_report.peak().loc["train"]
-    assert peak[["workspace_bytes", "context_bytes"]].tolist() == [8 * MIB, 100 * MIB]
+    assert peak[["workspace_bytes", "context_bytes"]].tolist() == [16.25 * MIB, 100 * MIB]
     assert nbsize.max_batch_size(model, device="old", memory="200MiB", **options) > 0
     assert "old" in nbsize.show(model, **options).controls.device.options
 

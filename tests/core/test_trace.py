@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nbsize
 from nbsize.analysis.classify import classify
-from nbsize.hardware.cards import CPU
+from nbsize.hardware.device import CPU
 from nbsize.inputs.example import Example
 from nbsize.options.declared import parse_options
 from nbsize.readers.module import read_layers

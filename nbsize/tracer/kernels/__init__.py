@@ -2,7 +2,7 @@
 
 import torch
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.tracer.kernels.cpu import cpu_rules
 from nbsize.tracer.kernels.cuda import cuda_rules
 from nbsize.tracer.kernels.rules import KernelRules

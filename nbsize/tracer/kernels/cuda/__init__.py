@@ -6,7 +6,7 @@ grad aborts the interpreter.
 
 import torch
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import attention, recurrent, single_ops
 from nbsize.tracer.kernels.cuda.autocast import Autocast

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nbsize.hardware.cards import Hardware
+from nbsize.hardware.device import Hardware
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.records.units import round_up

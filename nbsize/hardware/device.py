@@ -1,0 +1,54 @@
+"""The record of a device: all that the kernel rules and the allocator need to know of it."""
+
+from dataclasses import dataclass
+
+_KIB, _MIB = 2**10, 2**20
+_HOPPER = (9, 0)
+#: From CUDA's table of compute capabilities. The others hold 1,536.
+_THREADS_PER_MULTIPROCESSOR = {
+    (7, 0): 2048,
+    (7, 5): 1024,
+    (8, 0): 2048,
+    (9, 0): 2048,
+    (10, 0): 2048,
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    #: CUDA's compute capability, which decides the attention kernels. None for the CPU.
+    capability: tuple[int, int] | None = None
+    #: What torch reports as the card's total, which is less than its nominal size. None for a
+    #: device that is no particular card.
+    memory_bytes: int | None = None
+    #: Driver state and loaded kernels, which no tensor accounts for.
+    context_bytes: int = 0
+    #: Some kernels size their scratch memory to keep all of them busy.
+    multiprocessors: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.capability is not None
+
+    @property
+    def device_type(self) -> str:
+        """What torch calls it."""
+        return "cuda" if self.is_gpu else "cpu"
+
+    @property
+    def cublas_workspace_bytes(self) -> int:
+        """torch's default, for each thread that multiplies matrices."""
+        if self.capability is None:
+            return 0
+        # Before Hopper it is `:4096:2:16:8`: two buffers of 4,096 KiB and eight of 16.
+        return 32 * _MIB if self.capability >= _HOPPER else (2 * 4096 + 8 * 16) * _KIB
+
+    @property
+    def threads_per_multiprocessor(self) -> int:
+        return _THREADS_PER_MULTIPROCESSOR.get(self.capability, 1536) if self.capability else 0
+
+
+CPU = Hardware("cpu")
+#: Any Ampere card. Its multiprocessors are an A100's, and its context is a round allowance.
+CUDA = Hardware("cuda", capability=(8, 0), context_bytes=768 * _MIB, multiprocessors=108)
