@@ -31,8 +31,12 @@ def layer_frame(
     footprints: Mapping[PassName, Footprint] | None = None,
     hardware: Hardware = CPU,
     growth: Counter[str] | None = None,
+    budget: int | None = None,
 ) -> pd.DataFrame:
-    """``calls`` is the trace that describes the layers' calls. What was not traced is ``<NA>``."""
+    """``calls`` is the trace that describes the layers' calls. What was not traced is ``<NA>``.
+
+    On a GPU, ``required_bytes`` is over ``budget`` unless a replay in just that much succeeds.
+    """
     footprints = footprints or {}
     layers = list(inventory.layers)
     if calls:
@@ -49,7 +53,7 @@ def layer_frame(
     is_on_gpu = hardware.is_gpu and bool(footprints)
     if is_on_gpu and None not in cells["weight_bytes"]:
         for name, footprint in footprints.items():
-            columns |= traced_columns.gpu_columns(name, footprint, hardware)
+            columns |= traced_columns.gpu_columns(name, footprint, hardware, budget)
     if is_on_gpu:
         columns["context_bytes"] = Counter({ROOT: hardware.context_bytes})
     left_out = {} if is_on_gpu else schema.CUDA_COLUMNS | schema.CARD_COLUMNS

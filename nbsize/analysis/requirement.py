@@ -1,21 +1,21 @@
 """What a device must have free to run a pass: on a GPU, more than the peak of its tensors."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 from nbsize.analysis.classify import Footprint
 from nbsize.analysis.liveness import NEVER, Schedule
-from nbsize.hardware.allocator import OutOfMemory, Request, replay
+from nbsize.hardware.capacity import Replays, Request
 from nbsize.hardware.device import Hardware
 from nbsize.records.trace import PassName
 
 _CUBLAS_OPS = frozenset(
     f"aten::{name}"
-    for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm", "bmm.out")
+    for name in (
+        *("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "bmm.out", "_addmm_activation"),
+        *("_grouped_mm", "_scaled_mm", "_int_mm"),
+    )
 )
-#: The search for the least capacity stops within this fraction of it.
-_TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Demand:
         schedules = footprint.schedule, footprint.history or footprint.schedule
         return cls(hardware, *schedules, len(list(weights)), workspaces, steps, margin)
 
-    def overhead(self) -> Overhead:
-        allocated, requests = self._allocated(), self._requests()
-        unhurried = max(replay(requests), allocated)
-        least = _least_capacity(requests, allocated, unhurried)
-        return Overhead(sum(self.workspaces), least - allocated, unhurried - least)
+    def overhead(self, available: int | None = None) -> Overhead:
+        """With ``available``, the step is also replayed in just that much."""
+        replays = self._replays()
+        least = replays.least_capacity(available)
+        return Overhead(sum(self.workspaces), least - self._allocated(), replays.unhurried - least)
 
     def capacity_needed(self, available: int) -> int:
         """The least that the allocator can work in, which with the context is ``required_bytes``.
@@ -72,8 +72,10 @@ class Demand:
             return allocated + int(allocated * self.margin)
         if allocated > available:
             return allocated
-        requests = self._requests()
-        return _least_capacity(requests, allocated, max(replay(requests), allocated), available)
+        return self._replays().least_capacity(available, is_rough=True)
+
+    def _replays(self) -> Replays:
+        return Replays(self._requests(), self.hardware.allocator, self._allocated())
 
     def _allocated(self) -> int:
         return self.schedule.peak_bytes() + sum(self.workspaces)
@@ -90,21 +92,3 @@ class Demand:
         workspaces = [(f"workspace {n}", size) for n, size in enumerate(self.workspaces)]
         first_step = [*step[: self.weight_count], *workspaces, *step[self.weight_count :]]
         return first_step + later_step * (self.steps - 1)
-
-
-def _least_capacity(
-    requests: Sequence[Request], too_small: int, enough: int, available: int | None = None
-) -> int:
-    """Short of memory, the allocator gives unused segments back and tries again."""
-    is_first = True
-    while too_small < int(enough * (1 - _TOLERANCE)):
-        if available is not None and not too_small <= available < enough:
-            break
-        # Most steps leave little to give back, which one try just under the top shows.
-        capacity = int(enough * (1 - _TOLERANCE)) if is_first else (too_small + enough) // 2
-        is_first = False
-        try:
-            enough = replay(requests, capacity)
-        except OutOfMemory:
-            too_small = capacity
-    return enough

@@ -70,8 +70,9 @@ def train_columns(footprint: Footprint) -> Columns:
     }
 
 
-def gpu_columns(name: PassName, footprint: Footprint, hardware: Hardware) -> Columns:
-    overhead = Demand.of(name, footprint, hardware).overhead()
+def gpu_columns(name: PassName, footprint: Footprint, hardware: Hardware, budget: int | None) -> Columns:
+    available = None if budget is None else budget - hardware.context_bytes
+    overhead = Demand.of(name, footprint, hardware).overhead(available)
     return {
         f"{name}_workspace_bytes": Counter({schema.ROOT: overhead.workspace}),
         f"{name}_slack_bytes": Counter({schema.ROOT: overhead.slack}),

@@ -1,18 +1,19 @@
-"""torch's CUDA caching allocator with its default settings, sizes from ``AllocatorConfig.h``."""
+"""torch's CUDA caching allocator, with sizes from ``AllocatorConfig.h``."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from nbsize.hardware.allocator_settings import AllocatorSettings
 from nbsize.records.units import round_up
 
 MIB = 2**20
 BLOCK_MULTIPLE = 512
 LARGEST_SMALL = 1 * MIB
 SMALL_SEGMENT = 2 * MIB
-LARGE_SEGMENT = 20 * MIB
 SMALLEST_OWN_SEGMENT = 10 * MIB
 SEGMENT_MULTIPLE = 2 * MIB
+#: More than any card has.
+UNLIMITED = 2**62
 
 
 class OutOfMemory(Exception):
@@ -35,33 +36,34 @@ class Span:
 Pool = list[tuple[int, int, Span]]
 
 
-#: An allocation as ``(key, bytes)``, or a free as ``(key, None)``.
-Request = tuple[Hashable, int | None]
-
-
 class CachingAllocator:
-    def __init__(self, capacity: int | None = None) -> None:
+    """Of two free spans of one size it takes the lower, so it matters where segments lie.
+
+    The driver decides that. It puts most of them below the one before, which ``descends`` models.
+    """
+
+    def __init__(
+        self, settings: AllocatorSettings, capacity: int = UNLIMITED, *, descends: bool = False
+    ) -> None:
         self.reserved = 0
         self.most_reserved = 0
+        self._settings = settings
+        self._unsplit = settings.unsplit_bytes or UNLIMITED
         self._capacity = capacity
+        self._descends = descends
         self._small: Pool = []
         self._large: Pool = []
-        self._next_address = 0
+        self._addresses_used = 0
 
     def allocate(self, nbytes: int) -> Span:
         size = nbytes + -nbytes % BLOCK_MULTIPLE
-        is_small = size <= LARGEST_SMALL
-        pool = self._small if is_small else self._large
-        index = bisect_left(pool, (size,))
-        span = pool.pop(index)[2] if index < len(pool) else self._new_segment(size, pool)
-        rest = span.size - size
-        is_worth_splitting = rest >= BLOCK_MULTIPLE if is_small else rest > LARGEST_SMALL
-        if is_worth_splitting:
-            remainder = Span(span.address + size, rest, pool, False, span, span.after)
-            if span.after:
-                span.after.before = remainder
-            span.size, span.after = size, remainder
-            insort(pool, (rest, remainder.address, remainder))
+        if (divisions := self._settings.divisions) > 1 and nbytes > divisions * BLOCK_MULTIPLE:
+            size = round_up(nbytes, 2 ** (nbytes.bit_length() - 1) // divisions)
+        pool = self._small if size <= LARGEST_SMALL else self._large
+        span = self._take_cached(size, pool) or self._take_new(size, pool)
+        if self._should_split(size, span.size - size):
+            rest = split(span, size)
+            insort(pool, (rest.size, rest.address, rest))
         span.in_use = True
         return span
 
@@ -83,21 +85,59 @@ class CachingAllocator:
                 span.after.before = span
         insort(pool, (span.size, span.address, span))
 
-    def _new_segment(self, size: int, pool: Pool) -> Span:
+    def _should_split(self, size: int, rest: int) -> bool:
         if size <= LARGEST_SMALL:
-            size = SMALL_SEGMENT
+            return rest >= BLOCK_MULTIPLE
+        return rest > LARGEST_SMALL and size < self._unsplit
+
+    def _best_fit(self, size: int, pool: Pool) -> int:
+        return bisect_left(pool, (size,))
+
+    def _take_cached(self, size: int, pool: Pool) -> Span | None:
+        index = self._best_fit(size, pool)
+        if index == len(pool):
+            return None
+        too_large = size + self._settings.most_waste_bytes
+        if pool[index][0] >= (self._unsplit if size < self._unsplit else too_large):
+            return None
+        return pool.pop(index)[2]
+
+    def _take_new(self, size: int, pool: Pool) -> Span:
+        if size <= LARGEST_SMALL:
+            segment = SMALL_SEGMENT
         elif size < SMALLEST_OWN_SEGMENT:
-            size = LARGE_SEGMENT
+            segment = self._settings.shared_segment_bytes
         else:
-            size = round_up(size, SEGMENT_MULTIPLE)
-        if self._capacity is not None and self.reserved + size > self._capacity:
+            segment = round_up(size, SEGMENT_MULTIPLE)
+        if not self._has_room(segment):
+            self._release_oversize(size, pool)
+        if not self._has_room(segment):
             self._release_unused_segments()
-            if self.reserved + size > self._capacity:
-                raise OutOfMemory
+        self._reserve(segment)
+        self._addresses_used += segment
+        address = -self._addresses_used if self._descends else self._addresses_used - segment
+        return Span(address, segment, pool)
+
+    def _has_room(self, size: int) -> bool:
+        return self.reserved + size <= self._capacity
+
+    def _reserve(self, size: int) -> None:
+        if not self._has_room(size):
+            raise OutOfMemory
         self.reserved += size
         self.most_reserved = max(self.most_reserved, self.reserved)
-        self._next_address += size
-        return Span(self._next_address - size, size, pool)
+
+    def _release_oversize(self, size: int, pool: Pool) -> None:
+        """The smallest unsplit span that would make room, or else as many as it takes."""
+        wanted = max(size, self._unsplit)
+        index = bisect_left(pool, (wanted,))
+        if index < len(pool):
+            self.reserved -= pool.pop(index)[0]
+            return
+        while wanted > 0 and pool and pool[-1][0] >= self._unsplit:
+            released = pool.pop()[0]
+            self.reserved -= released
+            wanted -= released
 
     def _release_unused_segments(self) -> None:
         for pool in (self._small, self._large):
@@ -105,13 +145,10 @@ class CachingAllocator:
             pool[:] = [entry for entry in pool if entry[2].before or entry[2].after]
 
 
-def replay(requests: Iterable[Request], capacity: int | None = None) -> int:
-    """The most that the allocator reserves. Raises ``OutOfMemory``."""
-    allocator = CachingAllocator(capacity)
-    spans: dict[Hashable, Span] = {}
-    for key, nbytes in requests:
-        if nbytes is None:
-            allocator.free(spans.pop(key))
-        else:
-            spans[key] = allocator.allocate(nbytes)
-    return allocator.most_reserved
+def split(span: Span, size: int) -> Span:
+    """Cut a span down to ``size``. Returns the rest, which is not yet in a pool."""
+    rest = Span(span.address + size, span.size - size, span.pool, False, span, span.after)
+    if span.after:
+        span.after.before = rest
+    span.size, span.after = size, rest
+    return rest

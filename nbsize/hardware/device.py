@@ -1,6 +1,8 @@
 """The record of a device: all that the kernel rules and the allocator need to know of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from nbsize.hardware.allocator_settings import AllocatorSettings
 
 _KIB, _MIB = 2**10, 2**20
 _HOPPER = (9, 0)
@@ -26,6 +28,7 @@ class Hardware:
     context_bytes: int = 0
     #: Some kernels size their scratch memory to keep all of them busy.
     multiprocessors: int = 0
+    allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
 
     @property
     def is_gpu(self) -> bool:

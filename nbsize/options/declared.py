@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nbsize.hardware.allocator_settings import AllocatorSettings, parse_settings
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import Hardware
 from nbsize.options import parsers
@@ -108,6 +109,13 @@ class Options:
             "choice", "Device", "Whose kernels and allocator to model. No GPU is needed.", DEVICES
         ),
         note=lambda hardware: hardware.name,
+    )
+    allocator: AllocatorSettings | None = declare(
+        parse_settings,
+        'The text of [`PYTORCH_CUDA_ALLOC_CONF`](cuda.md#the-allocator), such as '
+        '`"expandable_segments:True"`',
+        flag=Flag("the text of PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True", "TEXT"),
+        note=lambda settings: settings.text or None,
     )
     loss: Callable[..., Any] | str | None = declare(
         parsers.loss,

@@ -111,7 +111,7 @@ class Session:
         if id(options.step) not in self._stocks:
             self._stocks[id(options.step)] = _Stock(self.source, options.step)
         stock = self._stocks[id(options.step)]
-        hardware = options.device or _default_hardware(stock.as_it_is)
+        hardware = _hardware(options, stock.as_it_is)
         options = dataclasses.replace(options, device=hardware)
         if options.checkpointing:
             check_choice(
@@ -179,6 +179,15 @@ def _note_change(changed: dict[str, bool], name: str) -> None:
 
 def _describe_changes(names: list[str]) -> str:
     return f"Sizing changed what nbsize can neither copy nor put back: {', '.join(names)}."
+
+
+def _hardware(options: Options, inventory: Inventory) -> Hardware:
+    hardware = options.device or _default_hardware(inventory)
+    if options.allocator is None or not options.allocator.text:
+        return hardware
+    if not hardware.is_gpu and options.device is None:
+        raise ValueError('allocator is a setting of CUDA. Pass device="cuda" or a card as well.')
+    return dataclasses.replace(hardware, allocator=options.allocator)
 
 
 def _default_hardware(inventory: Inventory) -> Hardware:

@@ -61,9 +61,15 @@ class Sizing:
             found = stand_ins.of_growth(self.growth or Counter()) | found
         return found | dict.fromkeys([*self.inventory.assumptions, *self.changes], 0)
 
-    def frame(self) -> pd.DataFrame:
+    def frame(self, budget: int | None = None) -> pd.DataFrame:
+        """``budget`` is what ``required_bytes`` will be held against, if not the card's memory."""
         frame = layer_frame(
-            self.inventory, self.passes.calls, self.footprints, self.hardware, self.growth
+            self.inventory,
+            self.passes.calls,
+            self.footprints,
+            self.hardware,
+            self.growth,
+            budget or self.hardware.memory_bytes,
         )
         return self.annotate(frame)
 

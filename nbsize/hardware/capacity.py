@@ -1,0 +1,96 @@
+"""Replays a sequence of requests in the allocator, to learn how much memory it takes."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+from nbsize.hardware.allocator import UNLIMITED, CachingAllocator, OutOfMemory, Span
+from nbsize.hardware.allocator_settings import AllocatorSettings
+from nbsize.hardware.expandable import ExpandableAllocator
+
+#: An allocation as ``(key, bytes)``, or a free as ``(key, None)``.
+Request = tuple[Hashable, int | None]
+#: The search for the least capacity stops within this fraction of it.
+_TOLERANCE = 0.005
+
+
+def replay(requests: Sequence[Request], allocator: CachingAllocator) -> int:
+    """The most that the allocator reserves. Raises ``OutOfMemory``."""
+    spans: dict[Hashable, Span] = {}
+    allocate, free = allocator.allocate, allocator.free
+    for key, nbytes in requests:
+        if nbytes is None:
+            free(spans.pop(key))
+        else:
+            spans[key] = allocate(nbytes)
+    return allocator.most_reserved
+
+
+class Replays:
+    """One sequence of requests under any capacity.
+
+    Where the driver puts segments is not known, so each answer is the worse of two: with addresses
+    that ascend and with addresses that descend.
+    """
+
+    def __init__(self, requests: Sequence[Request], settings: AllocatorSettings, live: int) -> None:
+        """``live`` is the most that is in use at once, under which there is no need to look."""
+        self._live = live
+        makers: list[Callable[[int], CachingAllocator]] = [
+            functools.partial(CachingAllocator, settings, descends=descends)
+            for descends in (False, True)
+        ]
+        if settings.is_expandable:
+            makers = [functools.partial(ExpandableAllocator, settings)]
+        self._runs = [_Run(requests, make, live) for make in makers]
+
+    @property
+    def unhurried(self) -> int:
+        """What the allocator takes with room to spare."""
+        return max(run.unhurried for run in self._runs)
+
+    def least_capacity(self, budget: int | None = None, *, is_rough: bool = False) -> int:
+        """The least that the allocator can work in. It is over ``budget`` unless that works.
+
+        More memory is not always better: it changes when segments are given back, and so what
+        lands where. A budget above a capacity that works is therefore replayed too.
+
+        A rough answer is only worked out until it is clear on which side of the budget it lies.
+        """
+        deciding = budget if is_rough else None
+        least = max(run.search(self._live, deciding) for run in self._runs)
+        if budget is None or budget < least:
+            return least
+        failing = [run for run in self._runs if run.reserved_within(budget) is None]
+        return max((run.search(budget + 1, deciding) for run in failing), default=least)
+
+
+class _Run:
+    def __init__(
+        self, requests: Sequence[Request], make: Callable[[int], CachingAllocator], live: int
+    ) -> None:
+        self._requests, self._make = requests, make
+        self.unhurried = max(replay(requests, make(UNLIMITED)), live)
+
+    def reserved_within(self, capacity: int) -> int | None:
+        """None if it runs out of memory."""
+        if capacity >= self.unhurried:
+            return self.unhurried
+        try:
+            return replay(self._requests, self._make(capacity))
+        except OutOfMemory:
+            return None
+
+    def search(self, floor: int, deciding: int | None) -> int:
+        """Bisect down to ``floor``, or until ``deciding`` lies outside what is left."""
+        too_small, enough, is_first = floor, self.unhurried, True
+        while too_small < (just_under := int(enough * (1 - _TOLERANCE))):
+            if deciding is not None and not too_small <= deciding < enough:
+                break
+            # Most steps leave little to give back, which one try just under the top shows.
+            capacity = just_under if is_first else (too_small + enough) // 2
+            is_first = False
+            if (reserved := self.reserved_within(capacity)) is None:
+                too_small = capacity
+            else:
+                enough = max(reserved, floor)
+        return enough
