@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nbsize import widget as widget
     from nbsize.api.compare import compare
     from nbsize.api.frame import frame, tensors
+    from nbsize.api.gpus import gpus
     from nbsize.api.max_batch_size import max_batch_size
     from nbsize.api.measure import measure
     from nbsize.api.show import show
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "compare",
     "frame",
+    "gpus",
     "max_batch_size",
     "measure",
     "show",
@@ -36,6 +38,7 @@ __all__ = [
 _MODULES = {
     "compare": "compare",
     "frame": "frame",
+    "gpus": "gpus",
     "max_batch_size": "max_batch_size",
     "measure": "measure",
     "show": "show",

@@ -1,8 +1,9 @@
-"""Writes the docs that follow from declarations, of columns and of options: ``make docs``."""
+"""Writes the docs that follow from declarations, of columns, options and cards: ``make docs``."""
 
 import re
 from pathlib import Path
 
+from nbsize.hardware.cards import CARDS
 from nbsize.options.declared import OPTIONS
 from nbsize.output.files import replacing
 from nbsize.records import schema
@@ -92,9 +93,32 @@ def with_option_table(page):
     return table.sub(lambda _: rows, page)
 
 
+def cited(report):
+    repository = "/".join(report.address.split("/")[3:5])
+    sibling = f"The {report.borrowed_from}'s, in " if report.borrowed_from else ""
+    driver = ", less the driver" if report.less_driver else ""
+    return f"{sibling}[{repository}]({report.address}){driver}"
+
+
+def with_card_table(page):
+    rows = "".join(
+        f"| {card.name} | {card.capability[0]}.{card.capability[1]} | {card.multiprocessors} "
+        f"| {card.memory.nbytes / 2**30:.2f} | {card.hardware.context_bytes // 2**20} "
+        f"| {cited(card.memory)} | {cited(card.context)} |\n"
+        for card in CARDS
+    )
+    before, rule, _ = page.partition("|---|---|--:|--:|--:|---|---|\n")
+    assert rule
+    return before + rule + rows
+
+
 def pages():
-    api = DOCS / "api.md"
-    return {DOCS / "columns.md": column_reference(), api: with_option_table(api.read_text())}
+    api, gpus = DOCS / "api.md", DOCS / "gpus.md"
+    return {
+        DOCS / "columns.md": column_reference(),
+        api: with_option_table(api.read_text()),
+        gpus: with_card_table(gpus.read_text()),
+    }
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from nbsize.cli import main
 FUNCTIONS = {
     "compare": "models, *inputs, **options",
     "frame": "model, /, *inputs, kwargs, **options",
+    "gpus": "",
     "max_batch_size": "model, /, *inputs, memory, cuda_context, kwargs, **options",
     "measure": "model, /, *inputs, kwargs, **options",
     "show": "model_or_frame, /, *inputs, **options",

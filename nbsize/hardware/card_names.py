@@ -1,0 +1,78 @@
+"""Finds a device from its name, as people and ``nvidia-smi`` write it.
+
+Every word of a name must be accounted for. A laptop's RTX 4090 has two thirds of the desktop
+card's memory, so a name that only resembles a known card is an error, never that card.
+"""
+
+import difflib
+import re
+
+from nbsize.hardware.cards import CARDS, DEVICES, Card
+from nbsize.hardware.device import Hardware
+
+_NUMBERED_DEVICE = re.compile(r"(cpu|cuda)(:\d+)?")
+_BRANDS = re.compile(r"^(nvidia|geforce|tesla|rtx)+")
+#: Sockets and kinds of memory, which change nothing that nbsize uses.
+_PACKAGING = r"sxm\d?|pcie|hbm\d?e?"
+_NEAREST_COUNT = 3
+
+
+def find_device(text: str) -> Hardware:
+    """The device that ``text`` names. Raises ``ValueError``, with the nearest cards."""
+    if text in DEVICES:
+        return DEVICES[text]
+    if numbered := _NUMBERED_DEVICE.fullmatch(text.strip().lower()):
+        return DEVICES[numbered[1]]
+    card = _find_card(text)
+    if card is None:
+        *first, last = _nearest_names(text)
+        raise ValueError(
+            f"Unknown device {text!r}. The nearest cards are {', '.join(first)} and {last}. "
+            'nbsize.gpus() lists them all, and "cpu" and "cuda" are devices too.'
+        )
+    return DEVICES[card.name]
+
+
+def size_note(text: str) -> str | None:
+    """What was assumed, if ``text`` names a card that is sold in several sizes and gives none."""
+    card = _find_card(text)
+    if card is None or not card.other_sizes_gb or re.search(_size_pattern(card), _plain(text)):
+        return None
+    others = " and ".join(f"{size} GB" for size in card.other_sizes_gb)
+    note = f"{text!r} was taken to be the {card.name}, the commonest. It is also sold with {others}"
+    listed = [other.name for other in CARDS if other.model == card.model and other is not card]
+    return f'{note}: device="{listed[0]}".' if listed else f"{note}."
+
+
+def _plain(text: str) -> str:
+    """Lower case, without brands, spaces or punctuation."""
+    return _BRANDS.sub("", re.sub(r"[\W_]", "", text.lower()))
+
+
+def _size_pattern(card: Card) -> str:
+    return f"{card.nominal_gb}g(?:i?b)?"
+
+
+def _find_card(text: str) -> Card | None:
+    plain = _plain(text)
+    matches = [card for card in CARDS if _is_named(card, plain)]
+    # "H100 PCIe" also reads as an H100 in some packaging. On a tie the commonest is first.
+    return max(matches, key=lambda card: len(card.model), default=None)
+
+
+def _is_named(card: Card, plain: str) -> bool:
+    details = f"(?:{_PACKAGING}|{_size_pattern(card)})*"
+    words = filter(None, map(_plain, card.model.split()))
+    return re.fullmatch("".join(word + details for word in words), plain) is not None
+
+
+def _nearest_names(text: str) -> list[str]:
+    plain = _plain(text)
+
+    def nearness(card: Card) -> tuple[bool, float]:
+        model = _plain(card.model)
+        # A whole model is not followed by a digit of its own: the A100 does not start as an A10.
+        starts_alike = re.match(rf"{model}(?!0)", plain) is not None
+        return starts_alike, difflib.SequenceMatcher(None, plain, model).ratio()
+
+    return [card.name for card in sorted(CARDS, key=nearness, reverse=True)[:_NEAREST_COUNT]]

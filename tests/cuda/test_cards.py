@@ -1,0 +1,107 @@
+"""The known cards, and the names that they go by."""
+
+import subprocess
+import sys
+
+import pytest
+
+import nbsize
+from nbsize.hardware.card_names import find_device, size_note
+from nbsize.hardware.cards import CARDS, DEVICES
+
+MIB, GIB = 2**20, 2**30
+SPELLINGS = {
+    "cpu": ["CPU", "cpu:0"],
+    "cuda": ["cuda", "cuda:1", " CUDA "],
+    "T4": ["t4", "Tesla T4", "NVIDIA T4 16GB"],
+    "V100 16GB": ["V100", "Tesla V100-SXM2-16GB"],
+    "V100 32GB": ["Tesla V100-PCIE-32GB", "v100 32g"],
+    "A10": ["NVIDIA A10", "a10 24gb"],
+    "A10G": ["NVIDIA A10G"],
+    "L4": ["NVIDIA L4"],
+    "L40S": ["l40s"],
+    "A100 40GB": ["a100", "NVIDIA A100-PCIE-40GB", "A100 SXM4"],
+    "A100 80GB": ["A100-SXM4-80GB", "NVIDIA A100 80GB PCIe", "a100_80gb", "A100 80 GiB"],
+    "H100": ["h100", "NVIDIA H100 80GB HBM3", "H100 SXM"],
+    "H100 PCIe": ["NVIDIA H100 PCIe", "H100 80GB PCIe"],
+    "H200": ["NVIDIA H200", "H200 141GB HBM3e"],
+    "RTX 4060 Ti 16GB": ["4060ti 16G"],
+    "RTX 4070 Ti": ["NVIDIA GeForce RTX 4070 Ti"],
+    "RTX 4090": ["4090", "rtx4090", "NVIDIA GeForce RTX 4090", "RTX-4090 24GB"],
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_card_is_found_however_it_is_written(name):
+    assert {find_device(text).name for text in SPELLINGS[name]} == {name}
+
+
+def test_every_card_is_found_by_its_own_name_in_lower_case():
+    assert len(DEVICES) == len(CARDS) + 2
+    for card in CARDS:
+        assert find_device(card.name.lower()) == card.hardware
+        assert size_note(card.name) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "nearest"),
+    [
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090"),
+        ("RTX 4090 D", "RTX 4090"),
+        ("RTX 4090 48GB", "RTX 4090"),
+        ("RTX 3060 Ti", "RTX 3060 12GB"),
+        ("RTX 3060 8GB", "RTX 3060 12GB"),
+        ("RTX 4070 Ti SUPER", "RTX 4070 Ti"),
+        ("A100 20GB", "A100 40GB, A100 80GB"),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "A100 40GB"),
+        ("H100 NVL", "H100"),
+        ("Tesla V100S-PCIE-32GB", "V100 16GB, V100 32GB"),
+        ("L40", "L40S"),
+        ("GH200", "H200"),
+        ("2x T4", "T4"),
+        ("", ""),
+        ("cuda:one", ""),
+    ],
+)
+def test_another_card_is_an_error_that_names_the_nearest(text, nearest):
+    with pytest.raises(ValueError, match=r"nbsize\.gpus\(\)") as caught:
+        find_device(text)
+    assert str(caught.value).startswith(f"Unknown device '{text}'. The nearest cards are {nearest}")
+    assert size_note(text) is None
+
+
+def test_a_name_of_several_sizes_gets_a_note():
+    assert size_note("a100") == (
+        "'a100' was taken to be the A100 40GB, the commonest. It is also sold with 80 GB: "
+        'device="A100 80GB".'
+    )
+    assert size_note("NVIDIA GeForce RTX 3060").endswith("It is also sold with 8 GB.")
+    assert [size_note(text) for text in ("A100-SXM4-40GB", "T4", "cuda", "cpu")] == [None] * 4
+
+
+def test_figures_follow_from_their_reports():
+    # 4.11 GiB in use less 3.72 GiB allocated is 399 MiB, of which 264 is torch's cache.
+    assert find_device("T4").context_bytes == (135 + 128) * MIB
+    assert find_device("T4").memory_bytes == pytest.approx(14.56 * GIB)
+    assert find_device("RTX 5080").memory_bytes == (16303 - 512) * MIB
+
+
+def test_no_figure_is_far_from_what_the_card_is_sold_as():
+    for card in CARDS:
+        assert 0.9 < card.memory.nbytes / (card.nominal_gb * GIB) < 1, card.name
+        assert 100 * MIB < card.context.nbytes < GIB, card.name
+
+
+def test_the_table_has_a_row_and_two_sources_for_each_card():
+    table = nbsize.gpus().set_index("name")
+    assert list(table.index) == list(DEVICES)[2:]
+    assert (table["usable_bytes"] == table["memory_bytes"] - table["context_bytes"]).all()
+    assert table[["memory_source", "context_source"]].stack().str.startswith("https://").all()
+    assert table.loc["H100", ["capability", "context_borrowed_from"]].tolist() == ["9.0", "H200"]
+    for name, sibling in table["context_borrowed_from"].dropna().items():
+        assert table.loc[name, "context_source"] == table.loc[sibling, "context_source"]
+
+
+def test_the_table_needs_no_torch():
+    script = "import nbsize, sys; nbsize.gpus(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
