@@ -9,7 +9,7 @@ import torch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.libraries import quirks
-from nbsize.tracer.kernels import ctc
+from nbsize.tracer.kernels import ctc, products
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -142,6 +142,7 @@ def _widened_summands(result: torch.Tensor, args: dict[str, Any]) -> int:
 SCRATCH: Rules = {
     **quirks.SCRATCH,
     **ctc.SCRATCH,
+    **products.SCRATCH,
     "sum.dim_IntList": _widened_summands,
     **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_terms(1)),
     "binary_cross_entropy_with_logits": _loss_terms(2),

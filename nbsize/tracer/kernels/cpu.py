@@ -6,7 +6,7 @@ import torch
 
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.libraries import quirks
-from nbsize.tracer.kernels import common, fused_transformer, onednn
+from nbsize.tracer.kernels import common, fused_transformer, onednn, products
 from nbsize.tracer.kernels.rules import KernelRules, Rules
 
 
@@ -30,7 +30,13 @@ def _max_pool_backward(result: Any, args: dict[str, Any]) -> int:
     return 0
 
 
+def _one_matrix_of_each_factor(result: Any, args: dict[str, Any]) -> int:
+    """A batch that BLAS cannot read is multiplied one pair of matrices at a time."""
+    return logical_bytes(*(factor[:1] for factor in products.unreadable_factors(args)))
+
+
 _SCRATCH: Rules = {
+    **dict.fromkeys(products.BATCHED, _one_matrix_of_each_factor),
     "max_pool2d_with_indices_backward": _max_pool_backward,
     **dict.fromkeys(("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"), _promoted_operands),
     # A scale and a shift for each channel.

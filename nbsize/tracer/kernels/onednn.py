@@ -15,6 +15,7 @@ from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.units import round_up
+from nbsize.tracer.kernels import products
 from nbsize.tracer.kernels.common import channels_last_format, made_contiguous
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 
@@ -155,7 +156,7 @@ def _matrix_product(result: Tensor, args: dict[str, Any]) -> int:
     """
     is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     is_emulated = result.dtype == torch.bfloat16 and is_on and _emulates_bfloat16()
-    return 4 * result.numel() if is_emulated else 0
+    return products.copied_factors(result, args) + (4 * result.numel() if is_emulated else 0)
 
 
 KERNELS: Rules = {"mkldnn_rnn_layer": _lstm_layer}
