@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal
 
@@ -16,7 +16,6 @@ from nbsize.records.trace import (
     Held,
     Mark,
     OpRecord,
-    Space,
     Trace,
     Use,
 )
@@ -43,7 +42,7 @@ class Lifetime:
     nbytes: int
     layer: str
     op: OpRecord
-    space: Space
+    is_on_host: bool
     use: Use | None
     category: Category
     born: int
@@ -63,6 +62,8 @@ class Footprint:
     ops: list[OpRecord]
     #: Where there were several rounds, the allocations of them all.
     history: Schedule | None = None
+    #: With a GPU, what is in host memory when that is at its highest.
+    at_host_peak: list[Lifetime] = field(default_factory=list)
 
     @functools.cached_property
     def schedule(self) -> Schedule:
@@ -75,7 +76,7 @@ class Footprint:
 
 def classify(trace: Trace) -> Footprint:
     """The round with the highest peak, and of equals the last. The trace is only read."""
-    reader = _TraceReader()
+    reader = _TraceReader(trace.on_host)
     ops = []
     rounds: list[list[Lifetime]] = []
     rounds_left = trace.rounds()
@@ -97,12 +98,14 @@ def classify(trace: Trace) -> Footprint:
                 if not rounds_left:
                     break
                 rounds.append([copy.copy(item) for item in reader.on_device()])
+    hosted = [item for item in reader.lifetimes.values() if item.is_on_host]
+    at_host_peak = list(compress(hosted, _schedule(hosted).alive_at_peak()))
     if not rounds:
-        return Footprint(reader.on_device(), ops)
+        return Footprint(reader.on_device(), ops, None, at_host_peak)
     rounds.append(reader.on_device())
     highest = max(reversed(rounds), key=lambda lifetimes: _schedule(lifetimes).peak_bytes())
-    history = [item for item in reader.history if item.space == "device"]
-    return Footprint(highest, ops, _schedule(history))
+    history = [item for item in reader.history if not item.is_on_host]
+    return Footprint(highest, ops, _schedule(history), at_host_peak)
 
 
 def _schedule(lifetimes: list[Lifetime]) -> Schedule:
@@ -115,7 +118,8 @@ def _schedule(lifetimes: list[Lifetime]) -> Schedule:
 
 
 class _TraceReader:
-    def __init__(self) -> None:
+    def __init__(self, on_host: set[int]) -> None:
+        self._on_host = on_host
         #: By position in the trace, those of the round that is being read.
         self.lifetimes: dict[int, Lifetime] = {}
         self.history: list[Lifetime] = []
@@ -127,15 +131,16 @@ class _TraceReader:
         self._sum: tuple[Lifetime, Lifetime] | None = None
 
     def on_device(self) -> list[Lifetime]:
-        return [item for item in self.lifetimes.values() if item.space == "device"]
+        return [item for item in self.lifetimes.values() if not item.is_on_host]
 
     def allocate(self, position: int, event: Allocation) -> None:
         self._clock += 1
         self._sum = None
-        nbytes, op, layer, use, space = event
+        nbytes, op, layer, use = event
+        is_on_host = position in self._on_host
         category = _CATEGORY_OF_USE.get(use) or _category_of_result(op)
         self.lifetimes[position] = Lifetime(
-            nbytes, layer, op, space, use, category, self._clock, NEVER, category == "weight"
+            nbytes, layer, op, is_on_host, use, category, self._clock, NEVER, category == "weight"
         )
         self.history.append(self.lifetimes[position])
 

@@ -17,7 +17,7 @@ def growth_by_layer(trace: Trace) -> Counter[str]:
     holders: dict[int, str] = {}
     holder, steps = None, 0
     for position, event in enumerate(trace.events):
-        if type(event) is Allocation and event.space == "device":
+        if type(event) is Allocation and position not in trace.on_host:
             alive[position] = event
         elif type(event) is Free and holder is None:
             alive.pop(event.allocation, None)

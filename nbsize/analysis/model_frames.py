@@ -56,6 +56,7 @@ def layer_frame(
             columns |= traced_columns.gpu_columns(name, footprint, hardware, budget)
     if is_on_gpu:
         columns["context_bytes"] = Counter({ROOT: hardware.context_bytes})
+        columns |= traced_columns.host_columns(footprints.values())
     left_out = {} if is_on_gpu else schema.CUDA_COLUMNS | schema.CARD_COLUMNS
     for column in schema.LAYER_COLUMNS:
         if column not in cells and column not in left_out:

@@ -70,7 +70,9 @@ def train_columns(footprint: Footprint) -> Columns:
     }
 
 
-def gpu_columns(name: PassName, footprint: Footprint, hardware: Hardware, budget: int | None) -> Columns:
+def gpu_columns(
+    name: PassName, footprint: Footprint, hardware: Hardware, budget: int | None
+) -> Columns:
     available = None if budget is None else budget - hardware.context_bytes
     overhead = Demand.of(name, footprint, hardware).overhead(available)
     return {
@@ -78,6 +80,12 @@ def gpu_columns(name: PassName, footprint: Footprint, hardware: Hardware, budget
         f"{name}_slack_bytes": Counter({schema.ROOT: overhead.slack}),
         f"{name}_cached_bytes": Counter({schema.ROOT: overhead.cached}),
     }
+
+
+def host_columns(footprints: Iterable[Footprint]) -> Columns:
+    peaks = (_by_layer(footprint.at_host_peak) for footprint in footprints)
+    highest = max(peaks, key=lambda by_layer: by_layer.total())
+    return {"host_peak_bytes": highest}
 
 
 def _by_layer(lifetimes: Iterable[Lifetime]) -> Counter[str]:

@@ -107,3 +107,9 @@ def _joined(names: Sequence[str | None]) -> str | None:
     if len(names) < 2:
         return names[0] if names else None
     return schema.LIST_SEPARATOR.join(dict.fromkeys(filter(None, names))) or None
+
+
+def weight_devices(inventory: Inventory) -> set[str]:
+    """The kinds of device that the weights are on now, such as ``cuda`` and ``meta``."""
+    devices = {tensor.device for layer in inventory.layers for tensor in weight_tensors(layer)}
+    return {str(device).partition(":")[0] for device in devices}

@@ -50,12 +50,16 @@ def parse_settings(name: str, value: object) -> AllocatorSettings:
     if given.get("backend", "native") != "native":
         raise ValueError(f"{name}: only backend:native is modelled, not {given['backend']}.")
     if given.get("expandable_segments", "False") not in ("True", "False"):
-        raise ValueError(f"{name}: expandable_segments must be True or False, as torch spells them.")
+        raise ValueError(
+            f"{name}: expandable_segments must be True or False, as torch spells them."
+        )
 
     def number(key: str, least: int, default: int) -> int:
         digits = given.get(key)
         if digits is not None and not (digits.isdecimal() and int(digits) >= least):
-            raise ValueError(f"{name}: {key} must be one whole number from {least} up, got {digits}.")
+            raise ValueError(
+                f"{name}: {key} must be one whole number from {least} up, got {digits}."
+            )
         return default if digits is None else int(digits)
 
     segment = number("large_segment_size_mb", _SMALLEST_LARGE_SEGMENT_MB, 20)

@@ -55,7 +55,7 @@ class ExpandableAllocator(CachingAllocator):
         return start
 
     def _first_stretch(self, size: int, pool: Pool) -> tuple[Span, list[tuple[Span, int]]]:
-        """The lowest run of gaps and free spans that is long enough, and how much to map of each."""
+        """The lowest run of gaps and free spans that is long enough, and what to map of it."""
         gaps = sorted((gap for gap in self._gaps if gap.pool is pool), key=lambda gap: gap.address)
         for gap in gaps:
             start = gap.before if gap.before is not None and not gap.before.in_use else gap

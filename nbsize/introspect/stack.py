@@ -1,5 +1,6 @@
 """Reading Python's call stack, and the stacks that exceptions have passed through."""
 
+import functools
 import inspect
 import os
 import threading
@@ -16,6 +17,7 @@ from nbsize.records.trace import SourceLine
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _OURS = f"{Path(__file__).parent.parent}{os.sep}"
 _MACHINERY = (_TORCH, _OURS, threading.__file__)
+_CACHED = type(functools.cache(len))
 
 
 def source_line(frame: FrameType | None) -> SourceLine | None:
@@ -28,11 +30,16 @@ def source_line(frame: FrameType | None) -> SourceLine | None:
     return None
 
 
-def is_called_by(function: Callable[..., Any], frame: FrameType | None) -> bool:
-    """Whether the nearest caller outside nbsize, from ``frame`` outwards, is this function."""
-    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+def first_outside(frame: FrameType) -> FrameType:
+    """The nearest caller outside nbsize, from ``frame`` outwards."""
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
-    return frame is not None and frame.f_code is function.__code__
+    return frame
+
+
+def is_called_by(function: Callable[..., Any], frame: FrameType) -> bool:
+    """Whether the nearest caller outside nbsize, from ``frame`` outwards, is this function."""
+    return first_outside(frame).f_code is function.__code__
 
 
 def is_inside(function: Callable[..., Any], frame: FrameType | None) -> bool:
@@ -49,6 +56,14 @@ def is_importing(frame: FrameType | None) -> bool:
     )
 
 
+def is_remembered(frame: FrameType) -> bool:
+    """Whether a module's function under ``functools.cache`` is running, from ``frame`` outwards."""
+    return any(
+        isinstance(outer.f_globals.get(outer.f_code.co_name), _CACHED)
+        for outer, _ in traceback.walk_stack(frame)
+    )
+
+
 def forget_locals(error: BaseException) -> None:
     """Drop the variables that an exception and its causes keep alive. Their lines remain."""
     for item in _with_causes(error):
@@ -57,6 +72,10 @@ def forget_locals(error: BaseException) -> None:
 
 def is_caused_by(error: BaseException, cause: BaseException) -> bool:
     return any(item is cause for item in _with_causes(error))
+
+
+def is_caused_by_a(error: BaseException, cls: type[BaseException]) -> bool:
+    return any(isinstance(item, cls) for item in _with_causes(error))
 
 
 def _with_causes(error: BaseException) -> list[BaseException]:

@@ -1,6 +1,6 @@
 """torch's private functions and attributes, so that a torch upgrade breaks little else.
 
-``spare_key.py`` has the rest.
+``spare_key.py`` and ``function_modes.py`` have the rest.
 Ops whose names start with an underscore are not here: the rules name them where they use them.
 """
 
@@ -353,10 +353,14 @@ def copy_view_permissions(source: torch.Tensor, view: torch.Tensor) -> None:
 
 #: Makes the gradient of 1 that backward starts from.
 SEEDS_BACKWARD: Any = torch.autograd._make_grads
-#: Raises where there is no GPU.
-STARTS_CUDA: Any = torch.cuda._lazy_init
 #: Raises if batch norm would train on one value per channel.
 CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-defined]
+
+
+# CUDA
+
+#: The function, by its owner and name, that torch calls before it first uses a GPU.
+STARTS_CUDA = torch.cuda, "_lazy_init"
 
 
 # Optimizers

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import optim
 
 from nbsize.libraries.bitsandbytes import optimizer_names as bitsandbytes
@@ -39,6 +40,11 @@ def named(name: str) -> Any:
     return _torchs()[key]
 
 
-def caveat(optimizer: optim.Optimizer) -> str | None:
-    """What a figure misses if this optimizer is in it."""
-    return bitsandbytes.caveat(optimizer)
+def paged_state(optimizer: optim.Optimizer) -> list[torch.Tensor]:
+    """The state that is outside a GPU's allocator, and can leave the GPU."""
+    return bitsandbytes.paged_state(optimizer)
+
+
+def gpu_caveat(optimizer: optim.Optimizer) -> str | None:
+    """What is to be said of a GPU's figure if this optimizer is in it."""
+    return bitsandbytes.PAGED if bitsandbytes.is_paged(optimizer) else None

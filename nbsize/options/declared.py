@@ -112,7 +112,7 @@ class Options:
     )
     allocator: AllocatorSettings | None = declare(
         parse_settings,
-        'The text of [`PYTORCH_CUDA_ALLOC_CONF`](cuda.md#the-allocator), such as '
+        "The text of [`PYTORCH_CUDA_ALLOC_CONF`](cuda.md#the-allocator), such as "
         '`"expandable_segments:True"`',
         flag=Flag("the text of PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True", "TEXT"),
         note=lambda settings: settings.text or None,

@@ -301,9 +301,16 @@ CUDA_COLUMNS = _by_name(
     *_cuda_columns("inference", "Inference"), *_cuda_columns("train", "Training")
 )
 
-#: Present with those, except in frames of older releases. A column, so that it survives CSV.
+#: Present with those, except in frames of older releases. The context is a column so that it
+#: survives CSV.
 CARD_COLUMNS = _by_name(
-    _bytes("context_bytes", "CUDA context", "The card's allowance for the CUDA context.")
+    _bytes("context_bytes", "CUDA context", "The card's allowance for the CUDA context."),
+    _bytes(
+        "host_peak_bytes",
+        "Host peak",
+        "What it has in host memory when that is at its highest, in the pass that takes more.",
+        swept=True,
+    ),
 )
 
 LAYER_COLUMNS = (

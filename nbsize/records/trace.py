@@ -13,8 +13,6 @@ from nbsize.records.inventory import Shape
 
 PassName = Literal["inference", "train"]
 Phase = Literal["start", "forward", "loss", "backward", "optimizer", "end"]
-#: ``device`` is the memory that is being sized. With a GPU, ``host`` is the computer's own.
-Space = Literal["device", "host"]
 #: What an allocation is known to serve as, beyond being the result of an op.
 Use = Literal[
     "weight",  # a parameter or buffer
@@ -59,7 +57,6 @@ class Allocation(NamedTuple):
     op: OpRecord
     layer: str
     use: Use | None = None
-    space: Space = "device"
 
 
 class Free(NamedTuple):
@@ -116,6 +113,8 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     #: Layers whose calls cannot be seen, such as those inside a TorchScript module.
     hidden_layers: set[str] = field(default_factory=set)
+    #: The allocations in the host memory of a GPU. The rest are in the memory that is being sized.
+    on_host: set[int] = field(default_factory=set)
     #: What was made up or left out, with the bytes by which each could raise the peak.
     assumptions: dict[str, float] = field(default_factory=dict)
 

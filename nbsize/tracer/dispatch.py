@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -229,6 +230,9 @@ class Tracer(torch_internals.DispatchMode):
     ) -> None:
         """Record the op and what it overwrites, and append a record for each new storage."""
         recorder = self.recorder
+        spaces = recorder.spaces
+        is_placed = spaces.is_in_use and recorder.position.phase != "start"
+        residences = spaces.meet(effect, given, records) if is_placed else [None]
         reads = []
         if effect.reads_values:
             reads = [record.version for record in records]
@@ -251,6 +255,10 @@ class Tracer(torch_internals.DispatchMode):
             version = Version(nbytes, dtype, from_weights, write, len(records))
             layer = records[index].layer if is_per_tensor else None
             records.append(recorder.new_record(version, op, layer))
+        if any(residences):
+            spaces.add(scratch, residences[0])
+            for record, residence in zip(records[len(given) :], itertools.cycle(residences)):
+                spaces.settle(record, residence)
         if op.phase == "backward" and not op.in_layer:
             self._note_gradients(effect.name, given, records)
         if scratch is not None:

@@ -16,6 +16,7 @@ from nbsize.tracer.op_cache import layout_of
 from nbsize.tracer.phantom import Phantom, phantom_over, point_at
 from nbsize.tracer.quantized_tensors import QUANTIZING_OPS, run_uncached
 from nbsize.tracer.real_ops import is_dense
+from nbsize.tracer.spaces import Residence
 from nbsize.tracer.storage import PhantomStorage, record_of
 from nbsize.tracer.values import TooLargeError
 from nbsize.tracer.versions import Version
@@ -80,9 +81,10 @@ def _lift_fresh(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     version = Version(real.nbytes(), tensor.dtype, tensor.is_meta, None)
     version.data = None if tensor.is_meta else real
     # Optimizers keep their step counters on the host.
-    on_host = is_gpu and recorder.position.phase == "optimizer" and tensor.dim() == 0
+    is_counter = recorder.position.phase == "optimizer" and tensor.dim() == 0
+    usual = Residence("default") if is_counter or not real.resizable() else None
     op = recorder.op("tensor", flops=0)
-    storage = recorder.new_storage(version, op, space="host" if on_host else "device")
+    storage = recorder.new_storage(version, op, recorder.spaces.destination(usual))
     return phantom_over(storage, layout_of(tensor))
 
 

@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from nbsize.analysis.weight_columns import weight_tensors
+from nbsize.analysis.weight_columns import weight_devices, weight_tensors
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import tensors_in
+from nbsize.libraries import optimizer_catalog
 from nbsize.readers.module import attribute_tensors
 from nbsize.readers.tree import Node, owned_parameters
-from nbsize.records.inventory import Inventory
+from nbsize.records.inventory import Inventory, TensorRecord
 from nbsize.records.schema import INPUT, ROOT
 from nbsize.records.trace import Allocation, Emptied, Use
 from nbsize.tracer.phantom import Phantom, records_in
 from nbsize.tracer.real_ops import real_allocations
 from nbsize.tracer.recorder import Recorder
+from nbsize.tracer.spaces import Residence
 from nbsize.tracer.storage import record_of
 
 
@@ -33,6 +35,8 @@ class Holders:
         recorder = self._recorder
         op = recorder.op("weights", ROOT)
         tensors = self._registered_tensors()
+        # Weights that were left on the CPU when others went to a GPU are meant to be there.
+        is_split = "cuda" in weight_devices(inventory)
         for layer in inventory.layers:
             for weight in weight_tensors(layer):
                 if not weight.nbytes:
@@ -44,6 +48,9 @@ class Holders:
                 if record and record.allocation is None and record.version.nbytes == weight.nbytes:
                     record.allocation = recorder.allocate(allocation, holder=record)
                     recorder.uses[record.allocation] = "weight"
+                    record.is_weight = True
+                    if is_split and weight.device == "cpu":
+                        recorder.spaces.settle(record, Residence("chosen"))
                 else:
                     recorder.allocate(allocation)
         self._label_parameters()
@@ -52,11 +59,13 @@ class Holders:
         """Tensors that layers hold without having registered them."""
         recorder = self._recorder
         op = recorder.op("attributes", ROOT)
-        for layer, tensor in self._attribute_tensors(inventory):
+        for layer, attribute, tensor in self._attribute_tensors(inventory):
             for record in records_in(tensor):
                 if record.allocation is None:
                     allocation = Allocation(record.version.nbytes, op, layer, "unregistered")
                     record.allocation = recorder.allocate(allocation, holder=record)
+                    if attribute.device == "cpu":
+                        recorder.spaces.settle(record, Residence("found"))
 
     def find_lazy_weights(self, before: Inventory) -> None:
         """Those that had no size when the inventory was taken."""
@@ -72,7 +81,7 @@ class Holders:
 
     def find_replaced_weights(self, inventory: Inventory) -> None:
         """Parameters, buffers and attributes that the step has put new tensors in."""
-        for layer, tensor in self._attribute_tensors(inventory):
+        for layer, _, tensor in self._attribute_tensors(inventory):
             self.hold([tensor], "unregistered", layer)
         for (layer, _), tensor in self._registered_tensors().items():
             self.hold([tensor], "weight", layer)
@@ -112,6 +121,10 @@ class Holders:
             self.hold(
                 _state_tensors(state), "optimizer", _layer_of(parameter) if is_per_layer else ROOT
             )
+        for tensor in optimizer_catalog.paged_state(optimizer):
+            for record in records_in(tensor):
+                # Not by way of its residence, since the GPU's kernels do read it.
+                self._recorder.spaces.add(record.allocation, Residence("chosen"))
         # Some keep master weights or moments in attributes, or step copies of the model's weights.
         elsewhere = {key: item for key, item in vars(optimizer).items() if key != "state"}
         for tensor in tensors_in(elsewhere):
@@ -154,14 +167,19 @@ class Holders:
             for record in records_in(parameter):
                 record.layer = layer
 
-    def _attribute_tensors(self, inventory: Inventory) -> Iterator[tuple[str, torch.Tensor]]:
+    def _attribute_tensors(
+        self, inventory: Inventory
+    ) -> Iterator[tuple[str, TensorRecord, torch.Tensor]]:
         """Those under the names that the inventory counts."""
         for node, layer in zip(self.nodes[::-1], inventory.layers[::-1], strict=True):
-            names = {
-                item.name for item in layer.tensors if item.role == "attribute" and item.nbytes
+            counted = {
+                item.name: item
+                for item in layer.tensors
+                if item.role == "attribute" and item.nbytes
             }
-            if names:
-                yield from ((node.name, t) for name, t in attribute_tensors(node) if name in names)
+            for name, tensor in attribute_tensors(node) if counted else ():
+                if name in counted:
+                    yield node.name, counted[name], tensor
 
     def _registered_tensors(self) -> dict[tuple[str, str], torch.Tensor]:
         return {

@@ -10,7 +10,6 @@ from torch import nn
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import stored_parts
 from nbsize.records.errors import TraceError
-from nbsize.tracer.cuda_names import on_cpu
 from nbsize.tracer.op_cache import Layout, layout_of, map_tensors, written_tensors
 from nbsize.tracer.storage import PhantomStorage, StorageRecord, record_of
 
@@ -78,13 +77,10 @@ class Phantom(torch.Tensor):
         with torch_internals.plain_torch():
             return real.item()
 
-    # There is one device, and a phantom is on it already.
-    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        keywords = {name: on_cpu(value) for name, value in kwargs.items()}
-        return super().to(*map(on_cpu, args), **keywords)
-
-    def cuda(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self
+    # A parameter's own class may rebuild it on a move. `cuda_calls.py` answers these instead.
+    to = torch.Tensor.to
+    cuda = torch.Tensor.cuda
+    cpu = torch.Tensor.cpu
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self

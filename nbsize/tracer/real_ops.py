@@ -32,6 +32,7 @@ def run_for_real(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: dict[s
     inputs = tensors_in([args, kwargs])
     dense = [tensor for tensor in inputs if is_dense(tensor)]
     phantoms = [recorder.adopt(tensor) for tensor in dense]
+    residence = recorder.spaces.shared_by([record_of(phantom) for phantom in phantoms])
     for phantom in phantoms:
         recorder.note_read(record_of(phantom))
     reals = dict(zip(map(id, dense), recorder.values.read_all(phantoms), strict=True))
@@ -71,7 +72,7 @@ def run_for_real(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: dict[s
         if storage_key(result) not in known:
             version = _version(result, from_weights)
             recorder.values.spend(version.nbytes)
-            known[storage_key(result)] = recorder.new_storage(version, recorded)
+            known[storage_key(result)] = recorder.new_storage(version, recorded, residence)
         return phantom_over(known[storage_key(result)], layout_of(result))
 
     return map_tensors(adopt, returned)

@@ -9,10 +9,11 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.records.schema import ROOT
-from nbsize.records.trace import Allocation, Emptied, Free, Held, Mark, OpRecord, Space, Trace, Use
+from nbsize.records.trace import Allocation, Emptied, Free, Held, Mark, OpRecord, Trace, Use
 from nbsize.tracer.op_cache import layout_of
 from nbsize.tracer.phantom import Phantom, alias, new_phantom, new_storage, phantom_over
 from nbsize.tracer.position import Position
+from nbsize.tracer.spaces import Residence, Spaces
 from nbsize.tracer.storage import PhantomStorage, StorageRecord, storage_of
 from nbsize.tracer.value_reads import ValueReads
 from nbsize.tracer.versions import Version
@@ -32,8 +33,9 @@ class _Watch(weakref.ref):  # type: ignore[type-arg]
 class Recorder:
     """``registered`` has the identities of the real storages that the model's inventory counts."""
 
-    def __init__(self, registered: Container[int] | None) -> None:
+    def __init__(self, registered: Container[int] | None, *, has_host: bool = False) -> None:
         self.trace = Trace()
+        self.spaces = Spaces(self.trace, has_host)
         self.position = Position()
         self.values = ValueReads(self.position, self.trace)
         #: False while the twin is being made, which is no part of the step.
@@ -63,17 +65,16 @@ class Recorder:
         return op
 
     def new_storage(
-        self, version: Version, op: OpRecord, space: Space = "device"
+        self, version: Version, op: OpRecord, residence: Residence | None = None
     ) -> PhantomStorage:
-        return new_storage(self.new_record(version, op, None, space))
+        record = self.new_record(version, op)
+        self.spaces.settle(record, residence)
+        return new_storage(record)
 
-    def new_record(
-        self, version: Version, op: OpRecord, layer: str | None = None, space: Space = "device"
-    ) -> StorageRecord:
+    def new_record(self, version: Version, op: OpRecord, layer: str | None = None) -> StorageRecord:
         record = StorageRecord(version, self, layer or op.layer)
         if self.is_recording and version.nbytes:
-            allocation = Allocation(version.nbytes, op, record.layer, None, space)
-            record.allocation = self.allocate(allocation, holder=record)
+            record.allocation = self.allocate(Allocation(version.nbytes, op, record.layer), record)
         return record
 
     def allocate(self, allocation: Allocation, holder: object = None) -> int:
@@ -111,6 +112,7 @@ class Recorder:
         op = self.op("resize_")
         if nbytes:
             record.allocation = self.allocate(Allocation(nbytes, op, record.layer), holder=record)
+            self.spaces.settle(record, record.residence)
         if old is not None:
             self.free(old)
 
@@ -154,6 +156,9 @@ class Recorder:
             # By the tensor that is named, so that a slice of a data set counts at its own size.
             named = max(storage.record.unregistered_bytes, logical_bytes(tensor))
             storage.record.unregistered_bytes = min(named, real.nbytes())
+            # Moving a model to a GPU moves its parameters, but no other tensor that it can reach.
+            if tensor.is_cpu and not from_weights and storage.record.residence is None:
+                self.spaces.settle(storage.record, Residence("found"))
         return phantom
 
     def note_read(self, record: StorageRecord) -> None:
@@ -165,12 +170,24 @@ class Recorder:
             op = self.op("unregistered")
             allocation = Allocation(record.unregistered_bytes, op, op.layer, "unregistered")
             record.allocation = self.allocate(allocation, holder=record)
+            self.spaces.settle(record, record.residence)
 
     def alive(self) -> dict[int, Allocation]:
-        """By position, the allocations on the device that could yet be freed."""
+        """By position, the allocations that could yet be freed."""
         self.record_frees()
-        found = {index: cast(Allocation, self.trace.events[index]) for index in self._watches}
-        return {index: item for index, item in found.items() if item.space == "device"}
+        return {index: cast(Allocation, self.trace.events[index]) for index in self._watches}
+
+    def device_bytes(self) -> int:
+        """What is on the device now."""
+        self.record_frees()
+        events = self.trace.events
+        gone = {event.allocation for event in events if type(event) is Free}
+        gone |= self.spaces.hosted()
+        return sum(
+            event.nbytes
+            for index, event in enumerate(events)
+            if type(event) is Allocation and index not in gone
+        )
 
     def release_dropped(self) -> None:
         """Let go of what stands for real tensors that are gone, such as an earlier batch."""
@@ -196,6 +213,7 @@ class Recorder:
         """What is alive now outlives the pass."""
         self.record_frees()
         self._watches.clear()
+        self.spaces.finish()
         self.is_recording = False
 
     def close(self) -> None:

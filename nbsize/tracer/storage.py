@@ -1,12 +1,15 @@
 """The storage behind a phantom: no memory, only what the tracer knows of it."""
 
 import weakref
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.tracer.versions import Version
+
+if TYPE_CHECKING:
+    from nbsize.tracer.spaces import Residence
 
 
 class Owner(Protocol):
@@ -29,8 +32,10 @@ class StorageRecord:
         "__weakref__",
         "allocation",
         "is_unread",
+        "is_weight",
         "layer",
         "owner",
+        "residence",
         "token",
         "unregistered_bytes",
         "version",
@@ -45,6 +50,9 @@ class StorageRecord:
         self.allocation: int | None = None
         self.token = owner.token
         self.is_unread = True
+        self.is_weight = False
+        #: Set if it is, or once was, in the host memory of a GPU.
+        self.residence: Residence | None = None
         #: For real memory that the model does not register, the size that counts once it is read.
         self.unregistered_bytes = 0
         self.was_read_by_backward = False

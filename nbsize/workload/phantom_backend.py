@@ -22,7 +22,8 @@ from nbsize.records.inventory import Inventory, Shape
 from nbsize.records.limits import LimitError
 from nbsize.records.schema import INPUT, LOSS, abridged, shape_text
 from nbsize.records.trace import Mark
-from nbsize.tracer.cuda_names import FactoriesOnCpu, autocast_on_cpu
+from nbsize.tracer.cuda_calls import GPU, CudaCalls
+from nbsize.tracer.cuda_queries import answering
 from nbsize.tracer.dispatch import Tracer
 from nbsize.tracer.handlers import handlers_for
 from nbsize.tracer.holders import Holders
@@ -66,23 +67,28 @@ class PhantomBackend(Backend):
         *,
         describes_calls: bool = False,
         redirects_cuda: bool = False,
+        says_cuda: bool = False,
     ) -> None:
-        """``redirects_cuda`` is for a forward that asks for tensors on a GPU that is not there."""
+        """``redirects_cuda`` is for a forward that names CUDA though the CPU is being sized.
+
+        With ``says_cuda`` the twin tells the model that it is on the GPU.
+        """
         super().__init__(options, hardware, report)
-        self.recorder = recorder = Recorder(inventory.storages)
+        self.recorder = recorder = Recorder(inventory.storages, has_host=hardware.is_gpu)
         self.trace = recorder.trace
-        self.rules = rules_for(hardware, options.autocast_dtype, self.trace.assume)
+        self.rules = rules_for(hardware, self.trace.assume)
         #: After the run, the twin's inventory if it had lazy layers.
         self.inventory_after: Inventory | None = None
         #: Layers with parameters that the run neither called nor read.
         self.unreached: set[str] = set()
-        self.copy = Copier(torch.device("cpu"))
+        self.copy = Copier(GPU if says_cuda else torch.device("cpu"))
         self._copy_tensors_as_they_are()
         self._rounds = Rounds(recorder)
         self._nodes: list[Node] = []
         self._inventory = inventory
         self._describes_calls = describes_calls
-        self._redirects_cuda = redirects_cuda
+        self._redirects_cuda = redirects_cuda or hardware.is_gpu
+        self._cuda_calls = CudaCalls(recorder, says_cuda=says_cuda)
         self._calls = CallTracker(recorder)
         self._holders = Holders(recorder)
         handlers = handlers_for(self.rules, self._calls.as_layer)
@@ -97,12 +103,15 @@ class PhantomBackend(Backend):
     def recomputed(self) -> list[str]:
         return list(self._calls.recomputed)
 
+    @property
+    def has_said_cuda(self) -> bool:
+        return self._cuda_calls.has_answered
+
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
             with ExitStack() as stack:
-                if self.hardware.is_gpu:
-                    stack.enter_context(autocast_on_cpu())
+                stack.enter_context(answering(self.hardware, self.recorder, self._cuda_calls))
                 stack.enter_context(self.rules.ambient())
                 stack.enter_context(
                     around_optimizer_steps(self._before_step, self._holders.after_optimizer_step)
@@ -115,6 +124,9 @@ class PhantomBackend(Backend):
             # It replaces any other outcome, since the model may have caught it and carried on.
             if self._tracer.rule_error:
                 raise self._tracer.rule_error
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return self._cuda_calls.listening() if self._redirects_cuda else nullcontext()
 
     def place(self, nodes: list[Node]) -> None:
         make_traceable(nodes, self.trace.assume)
@@ -194,8 +206,7 @@ class PhantomBackend(Backend):
     @contextmanager
     def calling_model(self, what: str) -> Iterator[None]:
         try:
-            with FactoriesOnCpu() if self._redirects_cuda else nullcontext():
-                yield
+            yield
         except (CannotTrain, ForwardError, LimitError):
             raise
         except Exception as error:
@@ -231,7 +242,7 @@ class PhantomBackend(Backend):
             )
         self._holders.before_optimizer_step(optimizer)
         choose_implementation(optimizer, self.hardware)
-        if caveat := optimizer_catalog.caveat(optimizer):
+        if self.hardware.is_gpu and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
             self.trace.assume(caveat)
 
     def _input_tensor(self, resize: Resize | None, tensor: torch.Tensor) -> torch.Tensor:

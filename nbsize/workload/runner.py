@@ -77,6 +77,10 @@ class Backend(ABC):
     def watch(self, nodes: list[Node]) -> None:  # noqa: B027
         """The twin is complete, and has not been run."""
 
+    def stepping(self) -> AbstractContextManager[None]:
+        """A context for whatever may run the user's code."""
+        return nullcontext()
+
     def start_step(self) -> None:  # noqa: B027
         pass
 
@@ -155,13 +159,18 @@ def run_workload(workload: Workload, subject: Subject, example: Example, backend
         run = _set_up(workload, nodes, example, backend)
         while True:
             if workload.lead_in:
-                workload.lead_in(run)
+                _take(workload.lead_in, run)
             backend.start_round([run.args, run.kwargs, run.target])
-            backend.end_round(workload.round(run))
+            backend.end_round(_take(workload.round, run))
             if not backend.wants_another_round(workload):
                 return
 
     on_twin(subject, backend, take_rounds)
+
+
+def _take(part: Callable[[Run], _Result], run: Run) -> _Result:
+    with run.backend.stepping():
+        return part(run)
 
 
 def on_twin(subject: Subject, backend: Backend, work: Callable[[list[Node]], _Result]) -> _Result:
@@ -197,7 +206,8 @@ def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Ba
     training = workload.name == "train"
     backend.watch(nodes)
     if workload.sets_mode:
-        with backend.calling_model(f"The model's {'train' if training else 'eval'}()"):
+        what = f"The model's {'train' if training else 'eval'}()"
+        with backend.stepping(), backend.calling_model(what):
             if training:
                 nodes[0].module.train()
             else:
@@ -212,7 +222,7 @@ def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Ba
     optimizers = backend.copy.copies_of(torch.optim.Optimizer)
     run = Run(backend, nodes[0].module, nodes, state, args, kwargs, target, optimizers)
     if workload.prepare:
-        workload.prepare(run)
+        _take(workload.prepare, run)
     return run
 
 

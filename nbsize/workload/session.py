@@ -14,28 +14,27 @@ from typing import Any, TypeVar
 
 import torch
 
-from nbsize.analysis.weight_columns import weight_tensors
+from nbsize.analysis.weight_columns import weight_devices
 from nbsize.hardware.device import CPU, CUDA, Hardware
-from nbsize.inputs.example import Example
 from nbsize.options.declared import Options
 from nbsize.output.progress import Progress
 from nbsize.readers.source import Source
 from nbsize.readers.tree import layer_tree
 from nbsize.records.inventory import Inventory
-from nbsize.tracer.cuda_names import lacks_gpu
 from nbsize.tracer.op_cache import OpCache
 from nbsize.twin.apart import run_apart, stop_if_interrupted
 from nbsize.workload import twin_inventory
+from nbsize.workload.attempts import Attempts
 from nbsize.workload.given import GivenInputs
 from nbsize.workload.input_search import InputSearch
 from nbsize.workload.meters import CpuMeter, CudaMeter
 from nbsize.workload.models import source_of
 from nbsize.workload.named_models import other_models
 from nbsize.workload.passes import Pass, Passes
-from nbsize.workload.phantom_backend import ForwardError, PhantomBackend
+from nbsize.workload.phantom_backend import PhantomBackend
 from nbsize.workload.real_backend import RealBackend
 from nbsize.workload.recomputation import check_choice
-from nbsize.workload.runner import Subject, Workload, run_workload
+from nbsize.workload.runner import Subject, run_workload
 from nbsize.workload.sizing import Sizing
 
 _NewBackend = Callable[..., PhantomBackend]
@@ -81,8 +80,7 @@ class Session:
         #: By the identity of the step, which decides what other modules there are.
         self._stocks: dict[int, _Stock] = {}
         self._op_caches: dict[Hardware, OpCache] = defaultdict(dict)
-        #: The forward has been seen to ask for tensors on a GPU that is not there.
-        self._names_cuda = False
+        self._attempts = Attempts()
 
     def size(self, options: Options) -> Sizing:
         return self._apart(functools.partial(self._size, options))
@@ -137,40 +135,13 @@ class Session:
                 passes = Passes(reasons={"forward": inventory.why_untraceable})
             else:
                 backends = functools.partial(new_backend, inventory)
-                tracing = functools.partial(self._trace, stock.subject, backends)
+                tracing = functools.partial(self._attempts.trace, stock.subject, hardware, backends)
                 passes = self._search.trace(tracing, options)
             if passes.main and passes.main.inventory:
                 inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
                 inventory = stock.with_packed_sizes(inventory, new_backend)
         changes = [_describe_changes(list(self._changed))] if self._changed else []
         return Sizing(inventory, passes, options, hardware, changes)
-
-    def _trace(
-        self,
-        subject: Subject,
-        new_backend: _NewBackend,
-        workload: Workload,
-        example: Example,
-        describes_calls: bool,
-    ) -> Pass:
-        backend = new_backend(describes_calls=describes_calls, redirects_cuda=self._names_cuda)
-        try:
-            run_workload(workload, subject, example, backend)
-        except ForwardError as error:
-            if self._names_cuda or not lacks_gpu(error.__cause__):
-                raise
-            self._names_cuda = True
-            return self._trace(subject, new_backend, workload, example, describes_calls)
-        return Pass(
-            workload,
-            example,
-            backend.trace,
-            backend.inventory_after,
-            has_estimates=not backend.rules.estimated_ops.isdisjoint(backend.trace.op_names()),
-            optimizers=backend.optimizers,
-            recomputed=backend.recomputed,
-            unreached=backend.unreached,
-        )
 
 
 def _note_change(changed: dict[str, bool], name: str) -> None:
@@ -191,5 +162,4 @@ def _hardware(options: Options, inventory: Inventory) -> Hardware:
 
 
 def _default_hardware(inventory: Inventory) -> Hardware:
-    devices = {tensor.device for layer in inventory.layers for tensor in weight_tensors(layer)}
-    return CUDA if any(str(name).startswith(("cuda", "meta")) for name in devices) else CPU
+    return CUDA if weight_devices(inventory) & {"cuda", "meta"} else CPU

@@ -21,7 +21,11 @@ NAMES = {
     "rmsprop_bnb_8bit": "RMSprop8bit",
     "rmsprop_bnb_32bit": "RMSprop32bit",
 }
-PAGED = "A paged optimizer's state counts in full, though it can spill to the host under pressure."
+PAGED = (
+    "A paged optimizer's state counts in host_peak_bytes. It lives in managed memory, which uses "
+    "the GPU while there is room and moves to the host when there is not."
+)
+_SMALLEST_PAGED = 100_000
 
 
 def optimizer_class(name: str) -> Any:
@@ -32,9 +36,19 @@ def optimizer_class(name: str) -> Any:
     return getattr(module, NAMES[name])
 
 
-def caveat(optimizer: object) -> str | None:
-    return (
-        PAGED
-        if type(optimizer).__name__.startswith("Paged") or getattr(optimizer, "is_paged", False)
-        else None
+def is_paged(optimizer: object) -> bool:
+    return type(optimizer).__module__.startswith("bitsandbytes") and bool(
+        getattr(optimizer, "is_paged", False)
     )
+
+
+def paged_state(optimizer: Any) -> list[Any]:
+    """The moments of all but small parameters. Their scales stay in ordinary memory."""
+    if not is_paged(optimizer):
+        return []
+    return [
+        state[name]
+        for parameter, state in optimizer.state.items()
+        for name in ("state1", "state2")
+        if name in state and parameter.numel() >= _SMALLEST_PAGED
+    ]

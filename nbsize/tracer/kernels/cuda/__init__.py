@@ -4,8 +4,6 @@ No CUDA tensor is ever made, real or fake: on a CPU-only build of torch a fake o
 grad aborts the interpreter.
 """
 
-import torch
-
 from nbsize.hardware.device import Hardware
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import attention, recurrent, single_ops
@@ -13,8 +11,8 @@ from nbsize.tracer.kernels.cuda.autocast import Autocast
 from nbsize.tracer.kernels.rules import Assume, KernelRules
 
 
-def cuda_rules(hardware: Hardware, autocast_dtype: torch.dtype | None, assume: Assume) -> KernelRules:
-    autocast = Autocast(autocast_dtype)
+def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
+    autocast = Autocast()
     fused = attention.Attention(hardware)
     choices = {
         "scaled_dot_product_attention": fused.intercept,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -47,32 +47,30 @@ WIDEST = _names("""
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
 """)
 _BANNED = "binary_cross_entropy"
+_ONE_DEVICE = ("cpu", "cuda")
 
 
 class Autocast:
-    """It follows the CPU's flag, since that is the device that phantoms claim.
+    """It follows the CPU's flag, since that is the device that phantoms claim."""
 
-    A decorator made for ``"cuda"`` before the trace switches it off by CUDA's flag instead.
-    """
-
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        self._dtype = dtype
+    def __init__(self) -> None:
         self._cache: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
     def ambient(self) -> Iterator[None]:
-        """CUDA's flag stays on through backward, where checkpointing restores only the CPU's."""
-        before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-        try:
-            torch.set_autocast_enabled("cuda", self._dtype is not None)
-            torch.set_autocast_dtype("cuda", self._dtype or before[1])
+        """The CPU's settings and CUDA's become one, so that code may set or read either."""
+        with ExitStack() as stack:
+            stack.callback(self._cache.clear)
+            stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+            torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+            for setter in ("set_autocast_enabled", "set_autocast_dtype"):
+                stack.enter_context(diverted(torch, setter, _set_both))
+            stack.enter_context(diverted(torch.autocast, "__init__", _on_cpu))
             # torch calls this on leaving the outermost autocast block.
-            with diverted(torch, "clear_autocast_cache", lambda _: self._cache.clear()):
-                yield
-        finally:
-            self._cache.clear()
-            torch.set_autocast_enabled("cuda", before[0])
-            torch.set_autocast_dtype("cuda", before[1])
+            stack.enter_context(
+                diverted(torch, "clear_autocast_cache", lambda _: self._cache.clear())
+            )
+            yield
 
     def around(self, choices: Rules) -> Rules:
         """Interceptors that autocast, and then choose a kernel as ``choices`` do."""
@@ -93,8 +91,6 @@ class Autocast:
             return proceed(*args, **kwargs) if choose is None else choose(proceed, *args, **kwargs)
         run = proceed if choose is None else functools.partial(choose, proceed)
         proceed.skip_cpu_autocast()
-        if self._dtype is not None and not torch.is_autocast_enabled("cuda"):
-            return run(*args, **kwargs)
         lower = torch.get_autocast_dtype("cpu")
         if name == _BANNED:
             raise RuntimeError("CUDA autocast refuses BCELoss. Use BCEWithLogitsLoss.")
@@ -130,6 +126,18 @@ class Autocast:
         if id(value) not in self._cache:
             self._cache[id(value)] = value, value.to(dtype)
         return self._cache[id(value)][1]
+
+
+def _set_both(setter: Callable[..., None], *args: Any) -> None:
+    """Without a device, the setting is CUDA's."""
+    is_ours = len(args) == 1 or args[0] in _ONE_DEVICE
+    for device in _ONE_DEVICE if is_ours else args[:1]:
+        setter(device, args[-1])
+
+
+def _on_cpu(initialise: Any, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """``torch.autocast("cuda")`` would turn itself off for want of a GPU."""
+    initialise(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
 
 def _is_eligible(value: Any) -> bool:

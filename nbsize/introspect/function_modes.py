@@ -1,0 +1,54 @@
+"""The private parts of torch that a ``TorchFunctionMode`` needs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import overrides
+from torch.utils import _device
+
+from nbsize.introspect.patching import diverted
+
+
+def factories() -> set[Callable[..., Any]]:
+    """The functions that make a tensor on the default device."""
+    return set(_device._device_constructors())
+
+
+def default_gpu() -> torch.device | None:
+    """The default device, if that has been set to a GPU."""
+    device = _device.CURRENT_DEVICE
+    return device if device is not None and device.type == "cuda" else None
+
+
+def without(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
+    is_on_top = overrides._get_current_function_mode() is mode
+    return overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
+
+@contextmanager
+def also_in_callbacks(mode: overrides.TorchFunctionMode) -> Iterator[None]:
+    """A mode is off inside the call that it handles, but there torch calls the user's code again.
+
+    This turns it back on for backward, with its hooks and recomputation, and for the hooks that
+    pack and unpack saved tensors.
+    """
+
+    def within(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_on = mode in overrides._get_current_function_mode_stack()
+        with nullcontext() if is_on else mode:
+            return function(*args, **kwargs)
+
+    def push_hooks(push: Callable[..., None], *hooks: Callable[..., Any]) -> None:
+        # Checkpointing's hooks are called for every op, and name no device.
+        if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+            hooks = tuple(functools.partial(within, hook) for hook in hooks)
+        push(*hooks)
+
+    with (
+        diverted(torch.autograd, "_engine_run_backward", within),
+        diverted(torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
+    ):
+        yield

@@ -1,0 +1,196 @@
+"""Answers for a twin's tensors as if they were on a GPU, and follows moves to and from it.
+
+No call that names CUDA may reach torch, which would start the driver before any op is dispatched.
+Each goes to the phantoms' CPU instead, and ``spaces.py`` is told which memory was meant.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nbsize.introspect import function_modes
+from nbsize.introspect.patching import diverted
+from nbsize.tracer.audience import hears_of_gpu, spells_out_cpu
+from nbsize.tracer.phantom import Phantom
+from nbsize.tracer.recorder import Recorder
+from nbsize.tracer.spaces import Residence, Spaces, host_residence
+from nbsize.tracer.storage import storage_of
+
+GPU = torch.device("cuda", 0)
+#: What a host tensor gives as its device. Only this very object is sure to mean the host.
+_HOST = torch.device("cpu")
+REMEMBERED_CPU = (
+    'A device that the code remembers as "cpu" is taken to mean the GPU. To put a tensor in host '
+    'memory, write .cpu() or "cpu" in the call.'
+)
+#: What each question gets on the device, and on the host.
+_ANSWERS: dict[Any, tuple[Any, Any]] = {
+    Tensor.device.__get__: (GPU, _HOST),
+    Tensor.is_cuda.__get__: (True, False),  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: (False, True),  # type: ignore[attr-defined]
+    Tensor.get_device: (0, -1),
+}
+
+Place = Literal["device", "host"]
+
+
+class CudaCalls(TorchFunctionMode):
+    """Without ``says_cuda`` the twin admits to the CPU, but a call may still name CUDA."""
+
+    def __init__(self, recorder: Recorder, *, says_cuda: bool) -> None:
+        super().__init__()
+        self.says_cuda = says_cuda
+        #: Whether the model has been told anything that it would not have been on the CPU.
+        self.has_answered = False
+        self._recorder = recorder
+        self._spaces = recorder.spaces
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            **dict.fromkeys(function_modes.factories(), self._make),
+            **dict.fromkeys(_ANSWERS, self._answer),
+            Tensor.to: self._to,
+            Tensor.cuda: functools.partial(self._send, "device"),
+            Tensor.cpu: functools.partial(self._send, "host"),
+            Tensor.record_stream: lambda *_: None,
+        }
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # A mode would otherwise turn the fast paths of torch's transformer layers off.
+            stack.enter_context(diverted(torch.overrides, "has_torch_function", self._unnoticed))
+            stack.enter_context(function_modes.also_in_callbacks(self))
+            stack.enter_context(self)
+            yield
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        handler = self._handlers.get(func)
+        if handler is not None:
+            return handler(sys._getframe(1), func, args, kwargs or {})
+        if not kwargs:
+            return func(*args)
+        if "device" in kwargs:
+            return self._make(sys._getframe(1), func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _unnoticed(self, has_torch_function: Callable[[Any], bool], arguments: Any) -> bool:
+        with function_modes.without(self):
+            return has_torch_function(arguments)
+
+    def _is_told(self, caller: FrameType) -> bool:
+        return self.says_cuda and hears_of_gpu(caller)
+
+    def _answer(self, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_told(caller) or args[0].is_meta:
+            return func(*args, **kwargs)
+        self.has_answered = True
+        return _ANSWERS[func][_residence_of(args[0]) is not None]
+
+    def _place_named(self, device: Any, caller: FrameType) -> Place | None:
+        """None where the caller means no move, or no real device."""
+        kind = "cuda" if isinstance(device, int) else torch.device(device).type
+        if kind == "cuda":
+            return "device"
+        if kind != "cpu" or not self._is_told(caller):
+            return None
+        if device is _HOST or spells_out_cpu(caller):
+            return "host"
+        self._recorder.trace.assume(REMEMBERED_CPU)
+        return "device"
+
+    def _make(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A factory, or any other function that is given a device."""
+        kwargs = kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else dict(kwargs)
+        device = kwargs.get("device")
+        given = args[0] if args and isinstance(args[0], Tensor) else None
+        has_default = given is None and func in self._handlers
+        if device is None and has_default:
+            device = function_modes.default_gpu()
+        if device is None and has_default and self._is_told(caller):
+            return self._call_in(Residence("default"), func, args, kwargs)
+        place = None if device is None else self._place_named(device, caller)
+        if place is None:
+            return func(*args, **kwargs)
+        kwargs["device"] = "cpu"
+        if given is not None and func in (torch.as_tensor, torch.asarray):
+            return func(self._moved(given, place), *args[1:], **kwargs)
+        return self._call_in(Residence("chosen") if place == "host" else None, func, args, kwargs)
+
+    def _call_in(self, residence: Residence | None, func: Any, args: Any, kwargs: Any) -> Any:
+        with self._spaces.making_in(residence):
+            return func(*args, **kwargs)
+
+    def _to(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensor, *rest = args
+        wanted = rest[0] if rest else kwargs.get("device")
+        place: Place | None = None
+        if isinstance(wanted, Tensor):
+            place = "host" if _residence_of(wanted) else "device"
+        elif isinstance(wanted, str | int | torch.device):
+            place = self._place_named(wanted, caller)
+            if place is not None and rest:
+                rest[0] = "cpu"
+            elif place is not None:
+                kwargs = kwargs | {"device": "cpu"}
+        return self._moved(tensor, place, lambda item: func(item, *rest, **kwargs))
+
+    def _send(self, place: Place, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+        layout = {"memory_format": kwargs["memory_format"]} if "memory_format" in kwargs else {}
+        return self._moved(args[0], place, lambda item: Tensor.to(item, "cpu", **layout))
+
+    def _moved(
+        self,
+        tensor: Tensor,
+        place: Place | None,
+        convert: Callable[[Tensor], Tensor] = lambda same: same,
+    ) -> Tensor:
+        origin = _residence_of(tensor)
+        can_move = place is not None and self._spaces.has_host and isinstance(tensor, Phantom)
+        if not can_move or (origin is not None) == (place == "host"):
+            return convert(tensor)
+        if origin is not None and origin.reason == "found":
+            origin.reason = "default"
+        destination = Residence("chosen") if place == "host" else None
+        moved: Tensor = _Move.apply(tensor, self._spaces, origin, destination, convert)
+        return moved
+
+
+class _Move(torch.autograd.Function):
+    """A copy from one memory to the other, whose gradient is copied back."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        tensor: Tensor,
+        spaces: Spaces,
+        origin: Residence | None,
+        destination: Residence | None,
+        convert: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        with spaces.making_in(destination):
+            converted = convert(tensor)
+            return tensor.clone() if converted is tensor else converted
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        tensor, ctx.spaces, ctx.origin = inputs[:3]
+        ctx.dtype = tensor.dtype
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        with ctx.spaces.making_in(ctx.origin):
+            return gradients[0].to(ctx.dtype, copy=True), None, None, None, None
+
+
+def _residence_of(tensor: Tensor) -> Residence | None:
+    """Only a phantom can be on the host. A sparse tensor, say, is taken to be on the device."""
+    return host_residence(storage_of(tensor).record) if isinstance(tensor, Phantom) else None

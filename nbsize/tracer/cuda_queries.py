@@ -1,0 +1,152 @@
+"""Answers ``torch.cuda``'s functions during a trace, so that none of them starts the driver.
+
+The model is told of the card that is being sized. Everything else is told that there is no GPU,
+also on a machine that has one, and so a trace is the same on every machine.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType, SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+from nbsize.hardware.device import Hardware
+from nbsize.introspect import torch_internals
+from nbsize.introspect.patching import diverted
+from nbsize.introspect.stack import first_outside, is_caused_by_a, is_importing, is_remembered
+from nbsize.tracer.audience import hears_of_gpu
+from nbsize.tracer.cuda_calls import GPU, CudaCalls
+from nbsize.tracer.recorder import Recorder
+
+STREAMS = "The step makes CUDA streams. Each has a cache of its own, but they are sized as one."
+#: What ``"cuda"`` gives as its total, since it is no particular card.
+_ANY_CARD_BYTES = 80 * 2**30
+_WITHOUT_GPU = {"is_available": False, "device_count": 0, "current_accelerator": None}
+#: These would change the user's real GPU, whoever calls them.
+_IGNORED = (
+    *("empty_cache", "manual_seed", "manual_seed_all", "reset_max_memory_allocated"),
+    *("reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize"),
+)
+
+
+class NeedsGpu(RuntimeError):
+    """Something asked for a real GPU."""
+
+
+def lacks_gpu(error: BaseException) -> bool:
+    return is_caused_by_a(error, NeedsGpu)
+
+
+class _Idle:
+    """A stream or an event, on a GPU where all work is done at once."""
+
+    device = GPU
+
+    def __enter__(self) -> Self:
+        return self
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __exit__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: object) -> float:
+        return 1.0
+
+    def record_event(self, event: object = None) -> object:
+        return event or self
+
+
+@contextmanager
+def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Iterator[None]:
+    def answer(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        caller = first_outside(sys._getframe())
+        # Such an answer would outlast the trace, and mislead the user's real run.
+        if is_importing(caller) or is_remembered(caller):
+            return original(*args, **kwargs)
+        if name in _IGNORED:
+            return None
+        if calls.says_cuda and hears_of_gpu(caller):
+            calls.has_answered = True
+            return of_card[name](*args, **kwargs)
+        return _WITHOUT_GPU[name] if name in _WITHOUT_GPU else original(*args, **kwargs)
+
+    def make_idle(original: Any, cls: type, *args: Any, **kwargs: Any) -> _Idle:
+        if cls is torch.cuda.Stream:
+            recorder.trace.assume(STREAMS)
+        return _Idle()
+
+    of_card = _answers(hardware, recorder) if calls.says_cuda else {}
+    with ExitStack() as stack:
+        for name in {*_WITHOUT_GPU, *_IGNORED, *of_card}:
+            for owner in (torch.cuda, torch.accelerator):
+                if hasattr(owner, name):
+                    stack.enter_context(diverted(owner, name, functools.partial(answer, name)))
+        for cls in (torch.cuda.Stream, torch.cuda.Event):
+            stack.enter_context(diverted(cls, "__new__", make_idle))
+        if calls.says_cuda:
+            for method in ("__enter__", "__exit__"):
+                stack.enter_context(diverted(torch.cuda.device, method, lambda *_: None))
+        stack.enter_context(diverted(*torch_internals.STARTS_CUDA, _refuse_to_start))
+        yield
+
+
+def _refuse_to_start(start: Callable[[], None]) -> None:
+    frame: FrameType = sys._getframe()
+    if not torch.cuda.is_initialized() and not is_importing(frame):
+        raise NeedsGpu("This call needs a real GPU, which a trace never uses.")
+    start()
+
+
+def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., Any]]:
+    assert hardware.capability is not None
+    total = hardware.memory_bytes or _ANY_CARD_BYTES
+    major, minor = hardware.capability
+    properties = SimpleNamespace(
+        name=hardware.name,
+        major=major,
+        minor=minor,
+        total_memory=total,
+        multi_processor_count=hardware.multiprocessors,
+        max_threads_per_multi_processor=hardware.threads_per_multiprocessor,
+        warp_size=32,
+    )
+    constants = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "current_device_index": 0,
+        "current_accelerator": torch.device("cuda"),
+        "get_device_name": hardware.name,
+        "get_device_capability": hardware.capability,
+        "get_device_properties": properties,
+        "is_current_stream_capturing": False,
+        "is_tf32_supported": major >= 8,
+        "current_stream": _Idle(),
+        "default_stream": _Idle(),
+        "stream": nullcontext(),
+    }
+
+    def constant(value: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: value
+
+    def in_use(device: object = None) -> int:
+        return recorder.device_bytes()
+
+    return {
+        **{name: constant(value) for name, value in constants.items()},
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated"), in_use),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), in_use),
+        "mem_get_info": lambda device=None: (
+            max(total - hardware.context_bytes - in_use(), 0),
+            total,
+        ),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or major >= 8,
+    }

@@ -1,0 +1,176 @@
+"""Tells which of a trace's storages are in host memory, when a GPU is being sized.
+
+A result is on the host if its operands are. But the model has usually been written for, or loaded
+on, a machine without that GPU, so the CPU in its code may only mean "where the model is". A real
+GPU refuses to combine host and device tensors. So when the twin does, the host tensor is taken to
+have been on the device all along, with all that it was computed from. Doubt counts against the GPU.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+
+from nbsize.records.schema import abridged
+from nbsize.records.trace import Trace
+from nbsize.tracer.op_cache import Effect
+from nbsize.tracer.storage import StorageRecord
+
+#: Why tensors are where they are. When two meet on the host, the later reason in this order wins.
+Reason = Literal[
+    "default",  # made without naming a device
+    "found",  # on the CPU before the step. It counts on the GPU, unless the step copies it there
+    "chosen",  # sent to the host in so many words
+    "device",  # combined with a device tensor, and so not on the host after all
+]
+_STRENGTH: tuple[Reason, ...] = ("default", "found", "chosen")
+
+MIXED = (
+    "The step combines a tensor on the CPU with one on the GPU, which a real GPU would refuse. "
+    "Both are counted on the GPU."
+)
+_NOTABLE_BYTES = 2**20
+_MOST_NAMED = 3
+_COPIES = frozenset({"aten::copy_", "aten::_foreach_copy_"})
+#: Their first operand is a table, and they need its indices to be where it is.
+_LOOKUPS = ("aten::embedding", "aten::_embedding_bag", "aten::index_select")
+#: These take host indices for a device tensor.
+_INDEXING = ("aten::index.Tensor", "aten::index_put", "aten::_index_put_impl_")
+
+
+class Residence:
+    """Storages that were computed from one another on the host, and so share one fate."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+        self._merged_into: Residence | None = None
+
+    def current(self) -> "Residence":
+        last = self
+        while last._merged_into is not None:
+            last = last._merged_into
+        if last is not self:
+            self._merged_into = last
+        return last
+
+    def absorb(self, other: "Residence") -> None:
+        if other is not self:
+            self.reason = max(self.reason, other.reason, key=_STRENGTH.index)
+            other._merged_into = self
+
+
+class _Operand(NamedTuple):
+    record: StorageRecord
+    #: A GPU's kernels take a lone number from the host.
+    is_scalar: bool
+
+
+def host_residence(record: StorageRecord) -> Residence | None:
+    """None if the storage is on the device."""
+    residence = record.residence and record.residence.current()
+    return residence if residence and residence.reason != "device" else None
+
+
+class Spaces:
+    def __init__(self, trace: Trace, has_host: bool) -> None:
+        #: False where the CPU itself is being sized.
+        self.has_host = has_host
+        #: Until it is set, every op can skip the rest.
+        self.is_in_use = False
+        #: By layer, the bytes of a table that went to the host because its indices were there.
+        self._tables: dict[str, tuple[int, Residence]] = {}
+        self._trace = trace
+        self._residents: list[tuple[int, Residence]] = []
+        self._destination: list[Residence | None] = []
+
+    def settle(self, record: StorageRecord, residence: Residence | None) -> None:
+        if residence is not None and self.has_host:
+            record.residence, self.is_in_use = residence, True
+            self.add(record.allocation, residence)
+
+    def add(self, allocation: int | None, residence: Residence | None) -> None:
+        if allocation is not None and residence is not None:
+            self._residents.append((allocation, residence))
+
+    @contextmanager
+    def making_in(self, residence: Residence | None) -> Iterator[None]:
+        """Results go there, wherever their operands are. None is the device."""
+        self.is_in_use = self.is_in_use or residence is not None
+        self._destination.append(residence)
+        try:
+            yield
+        finally:
+            self._destination.pop()
+
+    def destination(self, otherwise: Residence | None = None) -> Residence | None:
+        return self._destination[-1] if self._destination else otherwise
+
+    def meet(
+        self, effect: Effect, given: Sequence[torch.Tensor], records: Sequence[StorageRecord]
+    ) -> list[Residence | None]:
+        """Where an op's results go: one place, or one for each tensor of a ``foreach`` op."""
+        if self._destination:
+            return self._destination[-1:]
+        if effect.name in _COPIES or not any(record.residence for record in records):
+            return [None]
+        operands = [_Operand(r, not t.dim()) for t, r in zip(given, records, strict=True)]
+        if not effect.name.startswith("aten::_foreach"):
+            return [self._meet(effect.name, operands)]
+        count = len(effect.call.args[0]) - 1 if len(operands) > 1 else 1
+        whole_lists = operands[: len(operands) // count * count]
+        return [self._meet(effect.name, whole_lists[index::count]) for index in range(count)]
+
+    def shared_by(self, records: Sequence[StorageRecord]) -> Residence | None:
+        """Where the results go of an op that had to be run for real."""
+        operands = [_Operand(record, is_scalar=False) for record in records]
+        return self.destination(self._meet("", operands) if operands else None)
+
+    def hosted(self) -> set[int]:
+        """The allocations that count on the host, as far as is known by now."""
+        return {
+            allocation
+            for allocation, residence in self._residents
+            if residence.current().reason in ("default", "chosen")
+        }
+
+    def finish(self) -> None:
+        self._trace.on_host.update(self.hosted())
+        tables = {
+            layer: nbytes
+            for layer, (nbytes, residence) in self._tables.items()
+            if residence.current().reason != "device"
+        }
+        if tables:
+            self._trace.assume(
+                f"The table of {abridged(tables, _MOST_NAMED)} is taken to be in host memory, "
+                "since the step looks it up with indices that it has sent there."
+            )
+
+    def _meet(self, name: str, operands: list[_Operand]) -> Residence | None:
+        deciding = [item.record for item in operands if not item.is_scalar]
+        records = deciding or [item.record for item in operands]
+        if name.startswith(_LOOKUPS) and len(records) > 1:
+            self._follow_indices(*records[:2])
+        found = [(record, host_residence(record)) for record in records]
+        hosted = [(record, residence) for record, residence in found if residence]
+        if len(hosted) == len(records):
+            first = hosted[0][1]
+            for _, other in hosted:
+                first.absorb(other.current())
+            return first
+        if deciding and not (name.startswith(_INDEXING) and found[0][1] is None):
+            for record, residence in hosted:
+                is_surprise = residence.reason in ("default", "chosen")
+                if is_surprise and record.version.nbytes >= _NOTABLE_BYTES:
+                    self._trace.assume(MIXED)
+                residence.reason = "device"
+        return None
+
+    def _follow_indices(self, table: StorageRecord, indices: StorageRecord) -> None:
+        """A weight that is first read with indices sent to the host must be kept there."""
+        residence = host_residence(indices)
+        is_free_to_move = table.is_weight and table.is_unread and table.residence is None
+        if is_free_to_move and residence is not None and residence.reason == "chosen":
+            self.settle(table, residence)
+            self._tables[table.layer] = table.version.nbytes, residence

@@ -1,0 +1,72 @@
+"""Traces one workload, and tries again another way if the trouble was with CUDA."""
+
+from collections.abc import Callable
+
+from nbsize.hardware.device import Hardware
+from nbsize.inputs.example import Example
+from nbsize.records.errors import CannotTrain, TraceError
+from nbsize.records.limits import LimitError
+from nbsize.records.trace import UNBOUNDED
+from nbsize.tracer.cuda_queries import lacks_gpu
+from nbsize.workload.own_step import DoesNotTrain
+from nbsize.workload.passes import Pass
+from nbsize.workload.phantom_backend import PhantomBackend
+from nbsize.workload.runner import Subject, Workload, run_workload
+
+
+class Attempts:
+    """It serves one model, and remembers what that has been seen to do."""
+
+    def __init__(self) -> None:
+        self._names_cuda = False
+
+    def trace(
+        self,
+        subject: Subject,
+        hardware: Hardware,
+        new_backend: Callable[..., PhantomBackend],
+        workload: Workload,
+        example: Example,
+        describes_calls: bool,
+    ) -> Pass:
+        def attempt(backend: PhantomBackend) -> Pass:
+            run_workload(workload, subject, example, backend)
+            return _as_pass(workload, example, backend)
+
+        backend = new_backend(
+            describes_calls=describes_calls,
+            redirects_cuda=self._names_cuda,
+            says_cuda=hardware.is_gpu,
+        )
+        try:
+            return attempt(backend)
+        except (LimitError, DoesNotTrain):
+            raise
+        except (TraceError, CannotTrain) as error:
+            if hardware.is_gpu and (backend.has_said_cuda or lacks_gpu(error)):
+                failure = str(error)
+            elif not hardware.is_gpu and not self._names_cuda and lacks_gpu(error):
+                failure, self._names_cuda = "", True
+            else:
+                raise
+        traced = attempt(new_backend(describes_calls=describes_calls, redirects_cuda=True))
+        if failure:
+            traced.trace.assume(
+                "The model's GPU branch could not be traced, so its CPU branch was sized with the "
+                f"GPU's kernels. {failure}",
+                UNBOUNDED,
+            )
+        return traced
+
+
+def _as_pass(workload: Workload, example: Example, backend: PhantomBackend) -> Pass:
+    return Pass(
+        workload,
+        example,
+        backend.trace,
+        backend.inventory_after,
+        has_estimates=not backend.rules.estimated_ops.isdisjoint(backend.trace.op_names()),
+        optimizers=backend.optimizers,
+        recomputed=backend.recomputed,
+        unreached=backend.unreached,
+    )
