@@ -11,6 +11,8 @@ from typing import Any, Self, cast
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = torch._ops.OpOverload
@@ -270,6 +272,11 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return None
 
 
+def attention_priority() -> list[SDPBackend]:
+    """The order in which attention's kernels are tried, enabled or not."""
+    return [SDPBackend(number) for number in torch._C._get_sdp_priority_order()]
+
+
 def convolves_with_onednn(args: dict[str, Any]) -> bool:
     """Whether the CPU hands a convolution with these named meta arguments to oneDNN."""
     # A 1-D convolution would be copied into two dimensions before the choice is made.
@@ -357,6 +364,11 @@ CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-d
 
 def move_scaler_to_cpu(scaler: torch.amp.GradScaler) -> None:
     scaler._device = "cpu"
+
+
+def steps_by_foreach(cls: type[Any]) -> bool:
+    """Whether optimizers default to ``foreach`` for parameters of exactly this class."""
+    return cls in _foreach_supported_types
 
 
 def is_built(optimizer: torch.optim.Optimizer) -> bool:

@@ -69,9 +69,9 @@ class PhantomBackend(Backend):
     ) -> None:
         """``redirects_cuda`` is for a forward that asks for tensors on a GPU that is not there."""
         super().__init__(options, hardware, report)
-        self.rules = rules_for(hardware, options.autocast_dtype)
         self.recorder = recorder = Recorder(inventory.storages)
         self.trace = recorder.trace
+        self.rules = rules_for(hardware, options.autocast_dtype, self.trace.assume)
         #: After the run, the twin's inventory if it had lazy layers.
         self.inventory_after: Inventory | None = None
         #: Layers with parameters that the run neither called nor read.

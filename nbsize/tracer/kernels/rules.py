@@ -11,6 +11,8 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.records.errors import RuleError, one_line
 
 Rules = Mapping[str, Callable[..., Any]]
+#: Adds a sentence to the notes. It is for interceptors, since other rules' results are cached.
+Assume = Callable[[str], None]
 
 
 class InvalidCall(RuntimeError):

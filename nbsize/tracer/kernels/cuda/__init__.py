@@ -10,10 +10,10 @@ from nbsize.hardware.device import Hardware
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import attention, recurrent, single_ops
 from nbsize.tracer.kernels.cuda.autocast import Autocast
-from nbsize.tracer.kernels.rules import KernelRules
+from nbsize.tracer.kernels.rules import Assume, KernelRules
 
 
-def cuda_rules(hardware: Hardware, autocast_dtype: torch.dtype | None) -> KernelRules:
+def cuda_rules(hardware: Hardware, autocast_dtype: torch.dtype | None, assume: Assume) -> KernelRules:
     autocast = Autocast(autocast_dtype)
     fused = attention.Attention(hardware)
     choices = {
