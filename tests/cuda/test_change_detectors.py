@@ -36,6 +36,8 @@ def on_cuda(model, *inputs, **options):
         ({"dtype": torch.float32, "size": 6}, "math"),
         ({"dtype": torch.float64}, "math"),
         ({"kv_batch": 1}, "math"),
+        ({"kv_heads": 1}, "flash" if torch.__version__ >= "2.14" else "math"),
+        ({"kv_heads": 1, "masked": True}, "efficient" if torch.__version__ >= "2.14" else "math"),
         (
             {"dtype": torch.float32, "kv_heads": 2, "enable_gqa": True},
             "efficient" if torch.__version__ >= "2.14" else "math",

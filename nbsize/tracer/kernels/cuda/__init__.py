@@ -8,14 +8,16 @@ import torch
 
 from nbsize.hardware.device import Hardware
 from nbsize.tracer.kernels import common, fused_transformer
-from nbsize.tracer.kernels.cuda import attention, recurrent, single_ops
+from nbsize.tracer.kernels.cuda import attention, attention_scratch, recurrent, single_ops
 from nbsize.tracer.kernels.cuda.autocast import Autocast
 from nbsize.tracer.kernels.rules import Assume, KernelRules
 
 
-def cuda_rules(hardware: Hardware, autocast_dtype: torch.dtype | None, assume: Assume) -> KernelRules:
+def cuda_rules(
+    hardware: Hardware, autocast_dtype: torch.dtype | None, assume: Assume
+) -> KernelRules:
     autocast = Autocast(autocast_dtype)
-    fused = attention.Attention(hardware)
+    fused = attention.Attention(hardware, assume)
     choices = {
         "scaled_dot_product_attention": fused.intercept,
         **single_ops.INTERCEPTORS,
@@ -23,7 +25,11 @@ def cuda_rules(hardware: Hardware, autocast_dtype: torch.dtype | None, assume: A
     }
     return KernelRules(
         kernels=common.KERNELS,
-        scratch={**common.SCRATCH, **attention.SCRATCH, **single_ops.SCRATCH},
+        scratch={
+            **common.SCRATCH,
+            **attention_scratch.scratch_rules(hardware),
+            **single_ops.SCRATCH,
+        },
         expansions=fused_transformer.expansions(fused.fused_or_none),
         interceptors=autocast.around(choices),
         ambient=autocast.ambient,
