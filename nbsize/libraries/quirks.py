@@ -20,6 +20,7 @@ _Rules = dict[str, Callable[..., Any]]
 KERNELS: _Rules = {**bitsandbytes_rules.KERNELS}
 SCRATCH: _Rules = {**bitsandbytes_rules.SCRATCH, **quanto.SCRATCH}
 CPU_SCRATCH: _Rules = {**bitsandbytes_rules.CPU_SCRATCH, **quanto.CPU_SCRATCH}
+CUDA_SCRATCH: _Rules = {**bitsandbytes_rules.CUDA_SCRATCH}
 
 
 def is_shared(value: object) -> bool:

@@ -9,6 +9,9 @@ import torch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 
+#: Up to so many rows, every GPU multiplies by a 4-bit weight without expanding it.
+_MOST_ROWS_ALWAYS_FUSED = 4
+
 
 def _without_outliers(op: Op, values: torch.Tensor, threshold: float = 0.0) -> Any:
     """How many columns have outliers depends on values, and real models have a handful."""
@@ -29,9 +32,12 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def _expanded_4bit_weight(result: torch.Tensor, args: dict[str, Any]) -> int:
+    return int(math.prod(args["shapeB"]) * result.element_size() + _expanded_scales(args))
+
+
+def _expanded_scales(args: dict[str, Any]) -> int:
     nested = args["absmax_8bit"]
-    scales = 0 if nested is None else nested.numel() * torch.float32.itemsize
-    return math.prod(args["shapeB"]) * result.element_size() + scales
+    return 0 if nested is None else int(nested.numel() * torch.float32.itemsize)
 
 
 def _int32_product(result: Any, args: dict[str, Any]) -> int:
@@ -58,6 +64,27 @@ def _cpu_row_quantization(result: Any, args: dict[str, Any]) -> int:
     return int(args["A"].numel() * (2 * torch.float32.itemsize - 1 + bool(args["threshold"])))
 
 
+def _cuda_4bit_matmul(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """Some cards fuse up to 1,536 rows, by tables of timings. Those count as expanded too."""
+    rows, width = args["A"].shape[:-1].numel(), args["A"].shape[-1]
+    if rows <= _MOST_ROWS_ALWAYS_FUSED and not width % args["blocksize"]:
+        return 0
+    # Nested scales are expanded, and then their offset is added into a second copy.
+    return _expanded_4bit_weight(result, args) + _expanded_scales(args)
+
+
+def _cuda_scaled_matmul(result: Any, args: dict[str, Any]) -> int:
+    """The int32 product is scaled into float16, and converted from that to any other dtype."""
+    product = result[0] if isinstance(result, tuple) else result
+    halves = 0 if product.dtype == torch.float16 else torch.float16.itemsize * product.numel()
+    return _int32_product(product, args) + halves
+
+
+def _cuda_row_quantization(result: Any, args: dict[str, Any]) -> int:
+    """Outliers are found from the absolute values, as a mask."""
+    return logical_bytes(args["A"]) + args["A"].numel() if args["threshold"] else 0
+
+
 _INT8_MATMULS = ("bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
 
 SCRATCH = {
@@ -67,4 +94,9 @@ SCRATCH = {
 CPU_SCRATCH = {
     "bitsandbytes::int8_vectorwise_quant": _cpu_row_quantization,
     **dict.fromkeys(_INT8_MATMULS, _cpu_scaled_matmul),
+}
+CUDA_SCRATCH = {
+    "bitsandbytes::gemm_4bit": _cuda_4bit_matmul,
+    "bitsandbytes::int8_vectorwise_quant": _cuda_row_quantization,
+    **dict.fromkeys(_INT8_MATMULS, _cuda_scaled_matmul),
 }
