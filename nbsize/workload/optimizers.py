@@ -7,7 +7,9 @@ import torch
 from torch import nn, optim
 
 from nbsize.hardware.device import Hardware
+from nbsize.introspect import torch_internals
 from nbsize.records.errors import CannotTrain, one_line
+from nbsize.tracer.phantom import Phantom
 
 #: Optimizers that take only some parameters, which ones, and how to say so.
 _SELECTIVE: dict[Any, tuple[Callable[[torch.Tensor], bool], str]] = {
@@ -55,13 +57,27 @@ def choose_implementation(optimizer: optim.Optimizer, hardware: Hardware) -> Non
         undecided = "foreach" in group and group["foreach"] is None and group.get("fused") is None
         if undecided and not isinstance(optimizer, optim.Adafactor):
             # On CUDA it steps all parameters at once, with temporaries to match, where it can.
-            can = not group.get("differentiable") and (is_capturable or not has_tensor_rate)
-            group["foreach"] = hardware.is_gpu and can
+            is_refused = isinstance(optimizer, optim.Adam) and has_tensor_rate and not is_capturable
+            can = not (is_refused or group.get("differentiable"))
+            group["foreach"] = hardware.is_gpu and can and _are_plain(group["params"])
         if is_capturable:
             # It insists on real GPU tensors, and changes only where the step counter lives.
             group["capturable"] = False
         if has_tensor_rate and (is_capturable or group.get("fused")):
             group["lr"] = float(group["lr"])
+
+
+def _are_plain(parameters: list[torch.Tensor]) -> bool:
+    """One stepped parameter of a class that torch does not know makes it loop over the group."""
+    # An optimizer that takes a closure has no gradients yet.
+    stepped = [item for item in parameters if item.is_leaf and item.grad is not None] or [
+        item for item in parameters if item.requires_grad
+    ]
+    originals = (
+        next(base for base in cls.__mro__ if not issubclass(base, Phantom))
+        for cls in set(map(type, stepped))
+    )
+    return all(map(torch_internals.steps_by_foreach, originals))
 
 
 def take_step(optimizer: optim.Optimizer) -> None:
