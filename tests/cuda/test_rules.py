@@ -140,6 +140,26 @@ def test_adamws_temporaries(settings, temporary_weights):
     assert max(in_step, default=0) == temporary_weights * 64 * 64 * 4
 
 
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "cls", "is_foreach"),
+    [
+        (lambda params: torch.optim.AdamW(params, torch.tensor(0.1)), nn.Parameter, False),
+        (lambda params: torch.optim.RMSprop(params, torch.tensor(0.1)), nn.Parameter, True),
+        (torch.optim.AdamW, nn.Parameter, True),
+        (torch.optim.AdamW, Tagged, False),
+    ],
+)
+def test_what_turns_foreach_off(optimizer, cls, is_foreach):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].bias = cls(torch.zeros(4))
+    ops = nbsize.timeline(model, device="cuda", optimizer=optimizer, precision="bf16-true")["op"]
+    assert ops.str.startswith("_foreach").any() == is_foreach
+
+
 def test_step_counters_stay_on_the_host():
     assert on_cuda(nn.Linear(8, 4))["optimizer_bytes"].sum() == 2 * 36 * 4
 
@@ -162,7 +182,7 @@ def test_max_batch_size_leaves_room_for_the_context_and_the_allocator():
 def test_what_is_not_modelled_is_flagged():
     model = torch.compile(nn.Conv2d(3, 4, 3), backend="eager")
     flagged = notes_of(on_cuda(model))["assumptions"]
-    assert "convolution workspaces are not included" in flagged
+    assert "convolution workspace is an estimate" in flagged
     assert "torch.compile is not modelled" in flagged
 
 

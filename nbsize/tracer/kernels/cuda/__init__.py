@@ -4,13 +4,32 @@ No CUDA tensor is ever made, real or fake: on a CPU-only build of torch a fake o
 grad aborts the interpreter.
 """
 
+import functools
+
 import torch
 
 from nbsize.hardware.device import Hardware
+from nbsize.libraries import quirks
 from nbsize.tracer.kernels import common, fused_transformer
-from nbsize.tracer.kernels.cuda import attention, attention_scratch, recurrent, single_ops
+from nbsize.tracer.kernels.cuda import (
+    attention,
+    attention_scratch,
+    convolution_workspace,
+    layout_copies,
+    recurrent,
+    recurrent_cells,
+    single_ops,
+    sorting_kernels,
+    staged_reductions,
+)
 from nbsize.tracer.kernels.cuda.autocast import Autocast
 from nbsize.tracer.kernels.rules import Assume, KernelRules
+
+_ESTIMATES = {
+    "convolution": convolution_workspace.ESTIMATE,
+    "_convolution": convolution_workspace.ESTIMATE,
+    "_cudnn_rnn": recurrent.ESTIMATE,
+}
 
 
 def cuda_rules(
@@ -21,17 +40,35 @@ def cuda_rules(
     choices = {
         "scaled_dot_product_attention": fused.intercept,
         **single_ops.INTERCEPTORS,
-        **recurrent.INTERCEPTORS,
+        **layout_copies.INTERCEPTORS,
+        **recurrent.interceptors(hardware),
+        **recurrent_cells.INTERCEPTORS,
     }
     return KernelRules(
-        kernels=common.KERNELS,
+        kernels={**common.KERNELS, **recurrent.kernel_rules(hardware), **recurrent_cells.KERNELS},
         scratch={
             **common.SCRATCH,
             **attention_scratch.scratch_rules(hardware),
+            **convolution_workspace.scratch_rules(hardware),
+            **staged_reductions.scratch_rules(hardware),
+            **layout_copies.SCRATCH,
+            **recurrent.SCRATCH,
             **single_ops.SCRATCH,
+            **sorting_kernels.SCRATCH,
+            **quirks.CUDA_SCRATCH,
         },
         expansions=fused_transformer.expansions(fused.fused_or_none),
         interceptors=autocast.around(choices),
         ambient=autocast.ambient,
-        caveat=single_ops.caveat,
+        caveat=_caveat,
+        estimated_ops=recurrent.ESTIMATED_OPS,
     )
+
+
+@functools.cache
+def _caveat(op_name: str) -> str | None:
+    """What a prediction misses or estimates if this op is in it."""
+    library, _, name = op_name.partition("::")
+    if library != "aten":
+        return f"Scratch memory of kernels from {library} may be missing."
+    return _ESTIMATES.get(name)

@@ -5,6 +5,7 @@ Objections are phrases here, so that a note or an error can quote them.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +27,7 @@ UNFUSED = SDPBackend.MATH
 _IS_TORCH_2_14 = torch.__version__ >= "2.14"
 _USUAL_ORDER = [FLASH, EFFICIENT, UNFUSED, CUDNN]
 _HOPPER_ORDER = [CUDNN, FLASH, EFFICIENT, UNFUSED]
-_IS_ENABLED = {
+_IS_ENABLED: dict[SDPBackend, Callable[[], bool]] = {
     FLASH: switches.flash_sdp_enabled,
     EFFICIENT: switches.mem_efficient_sdp_enabled,
     CUDNN: switches.cudnn_sdp_enabled,

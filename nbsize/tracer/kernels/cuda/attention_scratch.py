@@ -57,7 +57,7 @@ def _flash_backward(hardware: Hardware, result: Any, args: dict[str, Any]) -> in
     if is_strictly_deterministic():
         accumulators = math.ceil(hardware.multiprocessors / (batch * heads))
     floats = batch * heads * round_up(length, 128) * (accumulators * _flash_width(size) + 1)
-    return _FLOAT * floats + _ungrouped(args) + _reordered(args["grad_out"], args["out"])
+    return int(_FLOAT * floats + _ungrouped(args) + _reordered(args["grad_out"], args["out"]))
 
 
 def _flash_width(head_size: int) -> int:

@@ -98,9 +98,11 @@ class Autocast:
         lower = torch.get_autocast_dtype("cpu")
         if name == _BANNED:
             raise RuntimeError("CUDA autocast refuses BCELoss. Use BCEWithLogitsLoss.")
-        # Recurrent layers reach `_cudnn_rnn`, which has an autocast rule of its own.
-        if name in LOWER_PRECISION or name in recurrent.INTERCEPTORS:
+        if name in LOWER_PRECISION:
             args = self._cast(args, lower)
+        elif name in recurrent.LAYERS:
+            # cuDNN's own rule copies the weights into a new buffer on every call.
+            args = self._cast(args, lower, may_cache=False)
         elif name in FLOAT32:
             args = self._cast(args, torch.float32)
         elif name in WIDEST:
@@ -118,14 +120,14 @@ class Autocast:
         finally:
             torch.set_autocast_enabled("cpu", True)
 
-    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+    def _cast(self, value: Any, dtype: torch.dtype, may_cache: bool = True) -> Any:
         if isinstance(value, list | tuple):
-            return [self._cast(item, dtype) for item in value]
+            return [self._cast(item, dtype, may_cache) for item in value]
         if not _is_eligible(value) or value.dtype == dtype:
             return value
         is_weight = value.requires_grad and value.is_leaf and not torch_internals.is_view(value)
         is_caching = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
-        if not is_caching or not is_weight or value.dtype != torch.float32:
+        if not (may_cache and is_caching and is_weight) or value.dtype != torch.float32:
             return value.to(dtype)
         if id(value) not in self._cache:
             self._cache[id(value)] = value, value.to(dtype)

@@ -1,61 +1,158 @@
 """Recurrent layers as cuDNN runs them: one kernel for all layers and time steps.
 
-cuDNN is closed, so the size of its reserve space is an estimate. Six values per hidden unit for an
-LSTM and seven for a GRU, less the last layer's output, give the 736 and 864 MB that
-pytorch/pytorch#2895 reports for four layers of 320 units, if its input had 25,000 tokens.
+cuDNN is closed, so its reserve space, which backward reads, and its workspace are estimates. They
+rest on sizes that cuDNN reported in 2017, which ``docs/cuda-kernels.md`` lists.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
 from nbsize.introspect.spare_key import Redispatch
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.torch_internals import Op
+from nbsize.tracer.kernels.cuda.features import uses_cudnn
+from nbsize.tracer.kernels.rules import InvalidCall, Rules
 
-_VALUES_PER_UNIT = {"lstm": 6, "gru": 7, "rnn_tanh": 2, "rnn_relu": 2}
-
-
-class _Kernel(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shapes: list[tuple[int, ...]], reserve: int, *tensors: Tensor) -> Any:
-        # Made from a weight, so that whatever reads their values knows that they depend on one.
-        first_weight = tensors[-1].flatten()[0]
-        results = [first_weight.expand(shape).clone() for shape in shapes]
-        ctx.save_for_backward(*tensors, results[0], tensors[0].new_empty(reserve))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
-        saved = ctx.saved_tensors
-        return None, None, *(item.new_empty(item.shape) for item in saved[:-2])
+ESTIMATE = (
+    "cuDNN's recurrent reserve space is an estimate, and so is its workspace: the weights, two "
+    "copies of the output and, in inference, one layer's gates for every token."
+)
 
 
-def _recurrent(cell: str, proceed: Redispatch, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+class _CellKind(NamedTuple):
+    name: str
+    gates: int
+    #: Values kept for backward for each unit, layer and token, with the layer's output.
+    reserved: int
+    #: The same where torch steps through its fused cells instead.
+    reserved_without_cudnn: int
+
+
+#: In the order of cuDNN's modes.
+_KINDS = (
+    _CellKind("rnn_relu", 1, 2, 2),
+    _CellKind("rnn_tanh", 1, 2, 2),
+    _CellKind("lstm", 4, 6, 15),
+    _CellKind("gru", 3, 7, 13),
+)
+#: The workspace has this many values for each value of the state, however long the sequence is.
+_WORKSPACE_PER_STATE = 44
+
+
+def _recurrent(
+    hardware: Hardware, mode: int, proceed: Redispatch, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
     named = torch_internals.named_arguments(proceed.op, args, kwargs)
-    tokens = named["data"] if "data" in named else named["input"]
-    states = named["hx"] if cell == "lstm" else [named["hx"]]
-    if tokens.dtype != named["params"][0].dtype:
-        raise RuntimeError(f"The input is {tokens.dtype}, the weights {named['params'][0].dtype}.")
-    if batch_first := named.get("batch_first"):
-        tokens = tokens.transpose(0, 1)
-    directions = 2 if named["bidirectional"] else 1
-    shapes = [(*tokens.shape[:-1], directions * states[0].shape[-1])]
-    shapes += [tuple(state.shape) for state in states]
-    units = tokens.shape[:-1].numel() * directions * states[-1].shape[-1]
-    layers = named["num_layers"]
-    values = _VALUES_PER_UNIT[cell] * layers - 1
-    if named["dropout"]:
-        values += layers - 1
-    reserve = units * values if named["train"] else 0
-    output, *final = _Kernel.apply(shapes, reserve, tokens.contiguous(), *states, *named["params"])
-    return output.transpose(0, 1) if batch_first else output, *final
+    tokens, weights = named["data"] if "data" in named else named["input"], named["params"]
+    if tokens.dtype != weights[0].dtype:
+        raise InvalidCall(f"The input is {tokens.dtype}, the weights {weights[0].dtype}.")
+    is_lstm = _KINDS[mode].name == "lstm"
+    hidden, memory = named["hx"] if is_lstm else (named["hx"], None)
+    units = (hidden if memory is None else memory).shape[-1]
+    # cuDNN goes by the module's mode, and torch's own cells by whether there is a backward.
+    is_training = named["train"] if uses_cudnn(tokens.dtype, hardware) else torch.is_grad_enabled()
+    output, hidden, memory, *_ = torch.ops.aten._cudnn_rnn(
+        tokens,
+        weights,
+        weight_stride0=len(weights) // len(hidden),
+        weight_buf=None,
+        hx=hidden,
+        cx=memory,
+        mode=mode,
+        hidden_size=units,
+        proj_size=0 if hidden.shape[-1] == units else hidden.shape[-1],
+        num_layers=named["num_layers"],
+        batch_first=named.get("batch_first", False),
+        dropout=named["dropout"],
+        train=is_training,
+        bidirectional=named["bidirectional"],
+        # A packed batch is sized by its number of tokens, so all lengths share one cached effect.
+        batch_sizes=[],
+        dropout_state=None,
+    )
+    return (output, hidden, memory) if is_lstm else (output, hidden)
 
 
-INTERCEPTORS: Rules = {
-    f"{cell}.{overload}": functools.partial(_recurrent, cell)
-    for cell in _VALUES_PER_UNIT
+def _forward(hardware: Hardware, op: Op, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """torch's meta kernel has no reserve space, and lays a batch-first output out wrongly."""
+    named = torch_internals.named_arguments(op, args, kwargs)
+    tokens, hidden, memory = _time_first(named["input"], named), named["hx"], named["cx"]
+    output = tokens.new_empty((*tokens.shape[:-1], _directions(named) * hidden.shape[-1]))
+    kind, layers = _KINDS[named["mode"]], named["num_layers"]
+    per_layer = kind.reserved if uses_cudnn(tokens.dtype, hardware) else kind.reserved_without_cudnn
+    per_unit = per_layer * layers - 1 + (layers - 1 if named["dropout"] else 0)
+    return (
+        _time_first(output, named),
+        hidden.new_empty(hidden.shape),
+        hidden.new_empty(0 if memory is None else memory.shape),
+        tokens.new_empty(_units_in_a_layer(named) * per_unit if named["train"] else 0),
+        # On a GPU the weights are views of one buffer, which this only names again.
+        tokens.new_empty(0),
+    )
+
+
+def _backward(op: Op, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The gradients of all the weights are views of one buffer."""
+    named = torch_internals.named_arguments(op, args, kwargs)
+    tokens, weights = _time_first(named["input"], named), named["weight"]
+    of_states = [
+        None if item is None else item.new_empty(item.shape) for item in (named["hx"], named["cx"])
+    ]
+    of_weights = []
+    if named["output_mask"][3]:
+        counts = [weight.numel() for weight in weights]
+        parts = tokens.new_empty(sum(counts)).split(counts)
+        of_weights = [part.view(item.shape) for part, item in zip(parts, weights, strict=True)]
+    return _time_first(tokens.new_empty(tokens.shape), named), *of_states, of_weights
+
+
+def _scratch(result: Any, args: dict[str, Any]) -> int:
+    """The workspace, and time-first copies of the input and of the output's gradient."""
+    tokens, hidden = args["input"], args["hx"]
+    # In training the gates are in the reserve space.
+    per_unit = 2 + (0 if args["train"] else _KINDS[args["mode"]].gates)
+    state = hidden.shape[:-1].numel() * args["hidden_size"]
+    values = per_unit * _units_in_a_layer(args) + _WORKSPACE_PER_STATE * state
+    operands = [item for item in (tokens, args.get("grad_output")) if item is not None]
+    copied = [item for item in operands if not _time_first(item, args).is_contiguous()]
+    if "output" in args and args["grad_output"] is None:
+        # Where only the final state is used, the output's gradient is made of zeros.
+        copied.append(args["output"])
+    return int(values * tokens.itemsize + logical_bytes(*args["weight"], *copied))
+
+
+def _time_first(tensor: Tensor, args: dict[str, Any]) -> Tensor:
+    return tensor.transpose(0, 1) if args["batch_first"] else tensor
+
+
+def _directions(args: dict[str, Any]) -> int:
+    return 2 if args["bidirectional"] else 1
+
+
+def _units_in_a_layer(args: dict[str, Any]) -> int:
+    """Over all tokens."""
+    return int(args["input"].shape[:-1].numel() * _directions(args) * args["hidden_size"])
+
+
+_MODES = {
+    f"{kind.name}.{overload}": mode
+    for mode, kind in enumerate(_KINDS)
     for overload in ("input", "data")
 }
+LAYERS = frozenset(_MODES)
+SCRATCH: Rules = dict.fromkeys(("_cudnn_rnn", "_cudnn_rnn_backward"), _scratch)
+#: Unlike a convolution, it has no smaller plan to fall back on if its estimate is too low.
+ESTIMATED_OPS = frozenset({"aten::_cudnn_rnn"})
+
+
+def interceptors(hardware: Hardware) -> Rules:
+    return {name: functools.partial(_recurrent, hardware, mode) for name, mode in _MODES.items()}
+
+
+def kernel_rules(hardware: Hardware) -> Rules:
+    return {"_cudnn_rnn": functools.partial(_forward, hardware), "_cudnn_rnn_backward": _backward}

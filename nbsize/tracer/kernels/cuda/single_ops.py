@@ -9,14 +9,11 @@ from torch import Tensor
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer.kernels.common import made_contiguous
-from nbsize.tracer.kernels.cuda import recurrent
+from nbsize.tracer.kernels.common import channels_last_format
 from nbsize.tracer.kernels.rules import Rules
 
-_RECURRENT = "cuDNN's recurrent reserve space is an estimate, and its workspace is not included."
-_CONVOLUTIONS = (
-    "cuDNN's convolution workspaces are not included: their size depends on the algorithm it picks."
-)
+#: By torch's weighted sum of the steps, the samples and the classes.
+_LARGEST_SMALL_CTC = 450
 
 
 def _dropout(proceed: Redispatch, tensor: Tensor, probability: float, is_training: bool) -> Any:
@@ -43,7 +40,7 @@ def _rms_norm(
     eps: Any = None,
 ) -> Any:
     """It shares layer norm's fused kernel, which keeps only its input and a figure per row."""
-    if weight is not None and weight.dtype != tensor.dtype:
+    if channels_last_format(tensor) or (weight is not None and weight.dtype != tensor.dtype):
         return proceed(tensor, shape, weight, eps)
     return torch.layer_norm(tensor, shape, weight)
 
@@ -53,15 +50,14 @@ def _softmax_backward(result: Tensor, args: dict[str, Any]) -> int:
     return logical_bytes(args["output"])
 
 
-@functools.cache
-def caveat(op_name: str) -> str | None:
-    """What a prediction misses if this op is in it."""
-    library, _, name = op_name.partition("::")
-    if library != "aten":
-        return f"Scratch memory of kernels from {library} may be missing."
-    if name in recurrent.INTERCEPTORS:
-        return _RECURRENT
-    return _CONVOLUTIONS if name in ("convolution", "_convolution") else None
+def _ctc_backward(result: Tensor, args: dict[str, Any]) -> int:
+    """A second table. For a large problem it also sums over the blanks, in two half tables."""
+    steps, batch, classes = result.shape
+    table = logical_bytes(args["log_alpha"])
+    if 2 * steps + 24 * batch // 10 + 2 * classes // 10 <= _LARGEST_SMALL_CTC:
+        return table
+    blanks = batch * steps * (args["log_alpha"].shape[2] // 2 + 1) * result.itemsize
+    return int(table + max(2 * blanks, logical_bytes(result) if args["zero_infinity"] else 0))
 
 
 INTERCEPTORS: Rules = {
@@ -72,5 +68,5 @@ INTERCEPTORS: Rules = {
 }
 SCRATCH: Rules = {
     "_softmax_backward_data": _softmax_backward,
-    "native_group_norm": made_contiguous("input"),
+    **dict.fromkeys(("_ctc_loss_backward", "_ctc_loss_backward.Tensor"), _ctc_backward),
 }

@@ -1,0 +1,107 @@
+"""What a convolution holds while it runs. cuDNN's share of it is an estimate.
+
+cuDNN is closed, and picks a plan for each shape by rules of its own. Its tensor-core kernels read
+and write channels-last, with the channels padded to 16 bytes, so a plan for other operands converts
+them in its workspace. The estimate is those copies. Plans that need none of them exist, so it errs
+high, except where cuDNN picks an FFT or Winograd plan, which can take several times as much.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbsize.hardware.device import Hardware
+from nbsize.introspect.tensors import logical_bytes
+from nbsize.records.units import round_up
+from nbsize.tracer.kernels.cuda.features import (
+    HALF,
+    accumulator_size,
+    is_ampere_or_later,
+    uses_cudnn,
+)
+from nbsize.tracer.kernels.cuda.layout_copies import copied_into, layout_for
+from nbsize.tracer.kernels.cuda.staged_reductions import staging_bytes
+from nbsize.tracer.kernels.rules import Rules
+
+ESTIMATE = (
+    "cuDNN's convolution workspace is an estimate: a copy of the input, the output and the weight, "
+    "or less for depthwise, channels-last and some 1x1 convolutions."
+)
+
+_TENSOR_CORE_BYTES = 16
+
+
+def _forward(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
+    images, weight = args["input"], args["weight"]
+    copies = copied_into(layout_for(images, weight), images, weight)
+    return copies + _workspace(hardware, output, args)
+
+
+def _backward(hardware: Hardware, result: Any, args: dict[str, Any]) -> int:
+    """The three gradients are computed one after another, so only the largest buffer counts."""
+    images, weight, incoming = args["input"], args["weight"], args["grad_output"]
+    for_input, for_weight, for_bias = args["output_mask"]
+    held = 0
+    if for_input or for_weight:
+        copies = copied_into(layout_for(images, weight), images, weight, incoming)
+        held = copies + _workspace(hardware, incoming, args)
+    if for_bias:
+        dims = [0, *range(2, incoming.dim())]
+        held = max(held, staging_bytes(hardware, incoming, dims, accumulator_size(incoming.dtype)))
+    return held
+
+
+def _workspace(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
+    images, weight = args["input"], args["weight"]
+    is_depthwise = not args["transposed"] and 1 < args["groups"] == images.shape[1]
+    if is_depthwise or not images.numel():
+        # torch's own kernel and cuDNN's both read the operands as they lie.
+        return 0
+    if not uses_cudnn(images.dtype, hardware):
+        return _unfolded(output, args)
+    is_channels_last = layout_for(images, weight) != torch.contiguous_format
+    if _has_tensor_cores(images.dtype, hardware):
+        converted = [
+            _padded_bytes(item)
+            for item in (images, output)
+            if not is_channels_last or _padded_bytes(item) > logical_bytes(item)
+        ]
+        return sum(converted) + logical_bytes(weight)
+    # The other kernels work channels-first. As much is allowed for their transforms.
+    if not is_channels_last and _is_matrix_product(args):
+        return 0
+    return logical_bytes(images, output, weight)
+
+
+def _has_tensor_cores(dtype: torch.dtype, hardware: Hardware) -> bool:
+    if dtype == torch.float32:
+        cudnn: Any = torch.backends.cudnn
+        return is_ampere_or_later(hardware) and cudnn.conv.fp32_precision == "tf32"
+    return dtype in HALF
+
+
+def _padded_bytes(images: Tensor) -> int:
+    channels = images.shape[1]
+    return images.numel() // channels * round_up(channels * images.itemsize, _TENSOR_CORE_BYTES)
+
+
+def _is_matrix_product(args: dict[str, Any]) -> bool:
+    return {*args["weight"].shape[2:], *args["stride"]} == {1} and not any(args["padding"])
+
+
+def _unfolded(output: Tensor, args: dict[str, Any]) -> int:
+    """torch's own kernel unfolds one sample at a time, and joins the results of separate groups."""
+    images, weight = args["input"], args["weight"]
+    positions = math.prod((images if args["transposed"] else output).shape[2:])
+    patches = positions * math.prod(weight.shape[1:]) * images.itemsize
+    return int(patches + (logical_bytes(images, output) if args["groups"] > 1 else 0))
+
+
+def scratch_rules(hardware: Hardware) -> Rules:
+    return {
+        **dict.fromkeys(("convolution", "_convolution"), functools.partial(_forward, hardware)),
+        "convolution_backward": functools.partial(_backward, hardware),
+    }
