@@ -20,9 +20,13 @@ _Rules = dict[str, Callable[..., Any]]
 KERNELS: _Rules = {**bitsandbytes_rules.KERNELS}
 SCRATCH: _Rules = {**bitsandbytes_rules.SCRATCH, **quanto.SCRATCH}
 CPU_SCRATCH: _Rules = {**bitsandbytes_rules.CPU_SCRATCH, **quanto.CPU_SCRATCH}
+<<<<<<< HEAD
 #: Packages that are told the truth, that a twin is on the CPU. Their GPU branches call compiled
 #: code with raw addresses, or keep the device in a state of their own.
 TOLD_OF_NO_GPU = frozenset({"bitsandbytes", "keras", "optimum", "torchao", "triton"})
+=======
+CUDA_SCRATCH: _Rules = {**bitsandbytes_rules.CUDA_SCRATCH}
+>>>>>>> cuda-work
 
 
 def is_shared(value: object) -> bool:
