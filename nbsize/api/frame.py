@@ -32,6 +32,18 @@ def frame(
     Raises:
         TraceError: The model fails on the inputs given. Its own exception is the cause.
     """
+    return frame_within(None, model, inputs, kwargs=kwargs, **options)
+
+
+def frame_within(
+    budget: int | None,
+    model: object,
+    inputs: tuple[Any, ...],
+    /,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """``frame``, whose ``required_bytes`` can be held against this budget."""
     if isinstance(model, str | os.PathLike):
         refuse_tracing(model, inputs, kwargs, options)
         return checkpoint_layers(model)
@@ -40,7 +52,7 @@ def frame(
     from nbsize.workload.session import Session
 
     parsed = parse_options(options)
-    return Session(model, inputs, kwargs).size(parsed).frame()
+    return Session(model, inputs, kwargs).size(parsed).frame(budget)
 
 
 def tensors(

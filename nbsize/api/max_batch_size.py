@@ -9,6 +9,7 @@ from torch import nn
 
 from nbsize.analysis.batch_search import largest_batch
 from nbsize.analysis.requirement import Demand
+from nbsize.hardware.device import Hardware
 from nbsize.inputs.first_layer import first_layers
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.output.progress import Progress
@@ -28,7 +29,7 @@ def max_batch_size(
     model: object,
     /,
     *inputs: Any,
-    memory: int | str,
+    memory: int | str | None = None,
     cuda_context: int | str | None = None,
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
@@ -37,15 +38,16 @@ def max_batch_size(
 
     It takes the arguments of ``frame``; with ``mode="eval"`` it sizes inference. A batch fits
     when ``required_bytes`` of ``df.size_report.peak(cuda_context)`` is at most ``memory``, which
-    is a number of bytes or text such as ``"24GiB"``. On a CPU, a model with convolutions or an
-    LSTM is given 2% to spare.
+    is a number of bytes or text such as ``"24GiB"``, and by default that of the card that
+    ``device`` names. On a GPU the step is also replayed in just that much. On a CPU, a model with
+    convolutions or an LSTM is given 2% to spare.
 
     It warns with ``AssumptionWarning`` if what nbsize made up could move the answer by over 5%, or
     if each step leaves memory behind.
     """
-    budget = parse_bytes(memory)
     context = None if cuda_context is None else parse_bytes(cuda_context, "cuda_context")
     parsed = parse_for_one_pass(options)
+    budget = _budget(memory, parsed.device)
     if parsed.batch_size is not None:
         raise TypeError("max_batch_size finds batch_size, so it cannot be given one.")
     session = Session(model, inputs, kwargs)
@@ -84,10 +86,19 @@ def max_batch_size(
         for text, could_add in assumptions[nearest].items()
         if could_add > _NOTABLE_CHANGE * scale
         or (text == CPU_BY_DEFAULT and budget >= _SMALLEST_GPU)
+        or (text == first.hardware.remark and memory is None)
     ]
     if doubts:
         warnings.warn(" ".join(doubts), AssumptionWarning, stacklevel=2)
     return answer
+
+
+def _budget(memory: int | str | None, hardware: Hardware | None) -> int:
+    if memory is not None:
+        return parse_bytes(memory)
+    if hardware is None or hardware.memory_bytes is None:
+        raise TypeError('Pass a budget, such as memory="24GiB", or a card, such as device="T4".')
+    return hardware.memory_bytes
 
 
 def _warn_if_time_comes_first(model: nn.Module, options: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from nbsize.options.declared import OPTIONS
 from nbsize.records.errors import suggestion
+from nbsize.records.units import parse_bytes
 from nbsize.widget.controls import Controls
 from nbsize.widget.explorer import SETTINGS, Explorer
 
@@ -35,13 +36,14 @@ def _show_traced(
     model: object, inputs: tuple[Any, ...], options: dict[str, Any], settings: dict[str, Any]
 ) -> Explorer:
     # Imported here, so that showing a frame does not load torch.
-    from nbsize.api.frame import frame, tensors
+    from nbsize.api.frame import frame_within, tensors
 
-    def trace(chosen: Mapping[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return frame(model, *inputs, **chosen), tensors(model, *inputs, **chosen)
+    def trace(chosen: Mapping[str, Any], memory: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+        budget = parse_bytes(memory) if memory else None
+        return frame_within(budget, model, inputs, **chosen), tensors(model, *inputs, **chosen)
 
     _refuse_misspelt_settings(name for name in options if not suggestion(name, OPTIONS))
-    explorer = Explorer(*trace(options), **settings)
+    explorer = Explorer(*trace(options, settings.get("memory")), **settings)
     if not isinstance(model, str | os.PathLike):
         explorer.controls = Controls(explorer, trace, options)
     return explorer

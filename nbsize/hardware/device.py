@@ -28,6 +28,8 @@ class Hardware:
     context_bytes: int = 0
     #: Some kernels size their scratch memory to keep all of them busy.
     multiprocessors: int = 0
+    #: What was assumed in reading its name, for the notes.
+    remark: str | None = field(default=None, compare=False)
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
 
     @property

@@ -1,18 +1,20 @@
 """What a trace must know of other libraries, gathered so that it need not name them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
+from nbsize.hardware.device import Hardware
 from nbsize.introspect.tensors import SCALAR_TYPES, Members, members, tensors_in
 from nbsize.libraries import accelerate, brevitas, deepspeed, diffusers, quanto, timm
 from nbsize.libraries.bitsandbytes import kernel_rules as bitsandbytes_rules
 from nbsize.libraries.bitsandbytes import parameters as bitsandbytes_parameters
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.libraries.lightning import stand_in_trainer
-from nbsize.libraries.transformers import decoder_cache, switches
+from nbsize.libraries.transformers import decoder_cache, flash_package, switches
 
 _Rules = dict[str, Callable[..., Any]]
 
@@ -20,13 +22,10 @@ _Rules = dict[str, Callable[..., Any]]
 KERNELS: _Rules = {**bitsandbytes_rules.KERNELS}
 SCRATCH: _Rules = {**bitsandbytes_rules.SCRATCH, **quanto.SCRATCH}
 CPU_SCRATCH: _Rules = {**bitsandbytes_rules.CPU_SCRATCH, **quanto.CPU_SCRATCH}
-<<<<<<< HEAD
+CUDA_SCRATCH: _Rules = {**bitsandbytes_rules.CUDA_SCRATCH}
 #: Packages that are told the truth, that a twin is on the CPU. Their GPU branches call compiled
 #: code with raw addresses, or keep the device in a state of their own.
 TOLD_OF_NO_GPU = frozenset({"bitsandbytes", "keras", "optimum", "torchao", "triton"})
-=======
-CUDA_SCRATCH: _Rules = {**bitsandbytes_rules.CUDA_SCRATCH}
->>>>>>> cuda-work
 
 
 def is_shared(value: object) -> bool:
@@ -42,6 +41,11 @@ def disconnect(module: nn.Module) -> None:
 def prepare_weightless(module: nn.Module) -> None:
     """Give one layer of a weightless twin the tensors that moving it to a device would."""
     bitsandbytes_parameters.prepare_copy(module)
+
+
+def gpu_kernels(layers: Iterable[nn.Module], hardware: Hardware) -> AbstractContextManager[None]:
+    """A context with stand-ins for the compiled kernels that these layers would call on a GPU."""
+    return flash_package.standing_in(layers, hardware)
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -102,9 +102,9 @@ class Options:
     )
     device: Hardware | None = declare(
         parsers.device,
-        '`"cpu"` or [`"cuda"`](cuda.md): whose kernels and allocator to model. Default: the '
-        'model\'s, and `"cuda"` for a meta model',
-        flag=Flag(f"{' or '.join(DEVICES)}: whose kernels to model; needs no GPU", "NAME"),
+        '`"cpu"`, a [card](gpus.md) such as `"T4"` or `"A100 80GB"`, or [`"cuda"`](cuda.md) for '
+        'any Ampere card. Default: the model\'s, and `"cuda"` for a meta model',
+        flag=Flag("cpu, cuda or a card such as T4 or H100; needs no GPU", "NAME"),
         control=Control(
             "choice", "Device", "Whose kernels and allocator to model. No GPU is needed.", DEVICES
         ),

@@ -5,18 +5,17 @@ options' declarations without it.
 """
 
 import argparse
+import dataclasses
 import numbers
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from nbsize.hardware.cards import DEVICES
+from nbsize.hardware.card_names import find_device, size_note
 from nbsize.hardware.device import Hardware
 from nbsize.records.errors import unknown_choice
 from nbsize.records.inventory import Shape, is_integer, is_shape
-
-_DEVICE_NUMBER = re.compile(r":\d+$")
 
 
 def one_of(choices: Iterable[str]) -> Callable[[str, Any], str]:
@@ -75,8 +74,7 @@ def dtypes(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def device(name: str, value: Any) -> Hardware:
-    """``cuda:1`` is the same kind of device as ``cuda``."""
-    return DEVICES[one_of(DEVICES)(name, _DEVICE_NUMBER.sub("", str(value)))]
+    return dataclasses.replace(find_device(str(value)), remark=size_note(str(value)))
 
 
 def optimizer(name: str, value: Any) -> Any:

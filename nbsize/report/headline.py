@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from nbsize.hardware.cards import DEVICES
 from nbsize.records import notes, schema
 from nbsize.report import aggregate, frames, peak
 
@@ -30,6 +31,22 @@ def known_peaks(frame: pd.DataFrame) -> dict[str, KnownPeak]:
         str(name): KnownPeak(schema.LAYER_COLUMNS[f"{name}_peak_bytes"].label, figures)
         for name, figures in peak.peak(frame).dropna(subset="peak_bytes").iterrows()
     }
+
+
+def card_memory(frame: pd.DataFrame) -> int | None:
+    """That of the card that a frame was traced for, if it names one."""
+    card = DEVICES.get(str(notes.facts(frame).get("device")))
+    return card.memory_bytes if card else None
+
+
+def hangs_on_the_allocator(frame: pd.DataFrame, budget: int) -> bool:
+    """Whether a pass could fit only if the allocator gave memory back. That takes a replay."""
+    return any(
+        "reserved_bytes" in row
+        and pd.notna(row["required_bytes"])
+        and row["peak_bytes"] <= budget - row["context_bytes"] < row["reserved_bytes"]
+        for _, row in known_peaks(frame).values()
+    )
 
 
 def growth(frame: pd.DataFrame, name: str | None = None) -> int:

@@ -57,7 +57,6 @@ class CudaCalls(TorchFunctionMode):
             Tensor.to: self._to,
             Tensor.cuda: functools.partial(self._send, "device"),
             Tensor.cpu: functools.partial(self._send, "host"),
-            Tensor.record_stream: lambda *_: None,
         }
 
     @contextmanager
@@ -74,11 +73,11 @@ class CudaCalls(TorchFunctionMode):
     ) -> Any:
         handler = self._handlers.get(func)
         if handler is not None:
-            return handler(sys._getframe(1), func, args, kwargs or {})
+            return handler(_caller(), func, args, kwargs or {})
         if not kwargs:
             return func(*args)
         if "device" in kwargs:
-            return self._make(sys._getframe(1), func, args, kwargs)
+            return self._make(_caller(), func, args, kwargs)
         return func(*args, **kwargs)
 
     def _unnoticed(self, has_torch_function: Callable[[Any], bool], arguments: Any) -> bool:
@@ -189,6 +188,14 @@ class _Move(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         with ctx.spaces.making_in(ctx.origin):
             return gradients[0].to(ctx.dtype, copy=True), None, None, None, None
+
+
+def _caller() -> FrameType:
+    """That of the call being handled. Other modes, such as a default device, may be between."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame
 
 
 def _residence_of(tensor: Tensor) -> Residence | None:

@@ -103,8 +103,11 @@ def _higher_order(name: str) -> Callable[..., Any]:
             carried = body(*carried, *constants)
         return carried
 
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise TraceError(f"{name} is not modelled: its memory depends on how it is compiled.")
+    def by_rule(*args: Any, **kwargs: Any) -> Any:
+        tracer = _active.get()
+        if (rule := tracer.rules.interceptors.get(name)) is None:
+            raise TraceError(f"{name} is not modelled: its memory depends on how it is compiled.")
+        return tracer.run_rule(name, rule, *args, **kwargs)
 
     known: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop}
-    return known.get(name, refuse)
+    return known.get(name, by_rule)

@@ -82,6 +82,9 @@ class Phantom(torch.Tensor):
     cuda = torch.Tensor.cuda
     cpu = torch.Tensor.cpu
 
+    def record_stream(self, stream: Any) -> None:
+        pass
+
     def pin_memory(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self
 

@@ -60,6 +60,8 @@ class Position:
         self.layers: list[str] = []
         #: Called with True when a backward starts, and with False when it has finished.
         self.on_backward: Callable[[bool], None] = _ignore
+        #: In inference, what a step does with the model's output is still part of forward.
+        self.has_loss = True
         self._is_in_backward = False
         self._awaits_engine = False
         self._phase_after_backward: Phase = "optimizer"
@@ -78,7 +80,7 @@ class Position:
 
     def leave(self) -> None:
         self.layers.pop()
-        if not self.layers and self.phase == "forward":
+        if not self.layers and self.phase == "forward" and self.has_loss:
             self.phase = "loss"
         outside = LOSS if self.phase == "loss" else ROOT
         layer = self.layers[-1] if self.layers else outside

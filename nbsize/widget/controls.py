@@ -10,10 +10,12 @@ from nbsize.options.declared import OPTIONS
 from nbsize.options.option import Control
 from nbsize.records import notes
 from nbsize.records.errors import TraceError, one_line
+from nbsize.records.units import parse_bytes
+from nbsize.report import headline
 from nbsize.widget.explorer import Explorer
 
-#: From options to a layer frame and a tensor frame.
-Retrace = Callable[[Mapping[str, Any]], tuple[pd.DataFrame, pd.DataFrame | None]]
+#: From options and a budget, if there is one, to a layer frame and a tensor frame.
+Retrace = Callable[[Mapping[str, Any], Any], tuple[pd.DataFrame, pd.DataFrame | None]]
 
 _CONTROLS = {name: option.control for name, option in OPTIONS.items() if option.control}
 _AS_GIVEN = "as given"
@@ -44,7 +46,7 @@ class Controls(ipywidgets.HBox):  # type: ignore[misc]
             description="Memory budget",
             placeholder="e.g. 24GiB",
             continuous_update=False,
-            tooltip="The memory free on the device, to hold the peaks against.",
+            tooltip="The memory free on the device, to hold the peaks against. Empty: the card's.",
         )
         self.status = ipywidgets.Label().add_class("nbsize-status")
         switches = [self._tracing[name] for name in _CONTROLS if _CONTROLS[name].kind == "switch"]
@@ -76,7 +78,7 @@ class Controls(ipywidgets.HBox):  # type: ignore[misc]
     def _trace(self, _change: object) -> None:
         self._show_status("Tracing...", failed=False)
         try:
-            self._explorer.update(*self._retrace(self._options()))
+            self._explorer.update(*self._retrace(self._options(), self._explorer.memory))
         except Exception as error:
             # The model's own code runs here, and a callback's traceback reaches only the log.
             cause = str(error) if isinstance(error, TraceError | ValueError) else one_line(error)
@@ -93,7 +95,11 @@ class Controls(ipywidgets.HBox):  # type: ignore[misc]
             self._report("memory", "")
 
     def _show_budget(self, _change: object) -> None:
-        self.memory.value = _memory_text(self._explorer.memory)
+        memory = self._explorer.memory
+        self.memory.value = _memory_text(memory)
+        budget = parse_bytes(memory) if memory else headline.card_memory(self._explorer.frame)
+        if budget and headline.hangs_on_the_allocator(self._explorer.frame, budget):
+            self._trace(None)
 
     def _report(self, topic: str, problem: str) -> None:
         self._problems[topic] = problem

@@ -11,6 +11,7 @@ from IPython.display import DisplayHandle, display
 
 from nbsize.records.errors import one_line, unknown_choice
 from nbsize.records.units import parse_bytes
+from nbsize.report import headline
 from nbsize.widget import bundles
 from nbsize.widget.explorer_data import ExplorerData
 from nbsize.widget.stand_in import static_html, static_text
@@ -54,7 +55,9 @@ class Explorer(anywidget.AnyWidget):
     selection = traitlets.List(traitlets.Unicode(), help="Names of selected rows.").tag(sync=True)
     chart = traitlets.Unicode(help="The kind of the open chart. Empty: none.").tag(sync=True)
     theme = traitlets.Unicode("auto", help="auto, light or dark.").tag(sync=True)
-    memory = traitlets.Any(None, allow_none=True, help='A budget for the peaks, such as "24GiB".')
+    memory = traitlets.Any(
+        None, allow_none=True, help='A budget such as "24GiB". None: the card\'s.'
+    )
 
     frame = traitlets.Instance(pd.DataFrame, read_only=True, help="The frame on show.")
     selected = traitlets.Instance(pd.DataFrame, read_only=True, help="Its selected rows.")
@@ -84,12 +87,14 @@ class Explorer(anywidget.AnyWidget):
             _stand_in_class=f"nbsize-static-{secrets.token_hex(6)}",
         )
         self.on_msg(self._answer)
+        self._settle_budget()
 
     def update(self, frame: pd.DataFrame, tensors: pd.DataFrame | None = None) -> None:
         """Show another frame, keeping the view, the place and the selection."""
         self._data = ExplorerData.of(frame, tensors)
         with self.hold_sync():
             self._payload = self._data.payload()
+            self._settle_budget()
             if self.metric not in self._data.table.metrics:
                 self.metric = self._data.table.metric
         self.set_trait("frame", frame)
@@ -154,9 +159,13 @@ class Explorer(anywidget.AnyWidget):
 
     @traitlets.validate("memory")
     def _check_memory(self, proposal: traitlets.Bunch) -> Any:
-        memory = proposal["value"]
-        self._budget = None if memory in (None, "") else parse_bytes(memory)
-        return memory
+        _bytes_or_none(proposal["value"])
+        return proposal["value"]
+
+    @traitlets.observe("memory")
+    def _settle_budget(self, _change: object = None) -> None:
+        given = _bytes_or_none(self.memory)
+        self._budget = headline.card_memory(self._data.frame) if given is None else given
 
     @traitlets.validate("view", "metric", "sort", "chart", "theme")
     def _check_choice(self, proposal: traitlets.Bunch) -> Any:
@@ -185,3 +194,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _column_names(self) -> list[str]:
         return [heading.name for heading in self._data.table.headings]
+
+
+def _bytes_or_none(memory: Any) -> int | None:
+    return None if memory in (None, "") else parse_bytes(memory)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from nbsize.records.errors import CannotTrain, TraceError, as_cause
 from nbsize.records.inventory import Inventory, Shape
 from nbsize.records.limits import LimitError
 from nbsize.records.schema import INPUT, LOSS, abridged, shape_text
-from nbsize.records.trace import Mark
+from nbsize.records.trace import Mark, PassName
 from nbsize.tracer.cuda_calls import GPU, CudaCalls
 from nbsize.tracer.cuda_queries import answering
 from nbsize.tracer.dispatch import Tracer
@@ -125,13 +125,21 @@ class PhantomBackend(Backend):
             if self._tracer.rule_error:
                 raise self._tracer.rule_error
 
-    def stepping(self) -> AbstractContextManager[None]:
-        return self._cuda_calls.listening() if self._redirects_cuda else nullcontext()
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.hardware.is_gpu:
+                layers = (node.module for node in self._nodes)
+                stack.enter_context(quirks.gpu_kernels(layers, self.hardware))
+            if self._redirects_cuda:
+                stack.enter_context(self._cuda_calls.listening())
+            yield
 
     def place(self, nodes: list[Node]) -> None:
         make_traceable(nodes, self.trace.assume)
 
-    def watch(self, nodes: list[Node]) -> None:
+    def watch(self, nodes: list[Node], name: PassName) -> None:
+        self.recorder.position.has_loss = name == "train"
         self._calls.attach(nodes)
         self._holders.nodes = self._nodes = nodes
         self.recorder.position.on_backward = self._on_backward

@@ -74,7 +74,7 @@ class Backend(ABC):
 
     # A backend that only reads the allocator needs none of the rest.
 
-    def watch(self, nodes: list[Node]) -> None:  # noqa: B027
+    def watch(self, nodes: list[Node], name: PassName) -> None:  # noqa: B027
         """The twin is complete, and has not been run."""
 
     def stepping(self) -> AbstractContextManager[None]:
@@ -204,7 +204,7 @@ def _make_twin(subject: Subject, backend: Backend) -> list[Node]:
 
 def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Backend) -> Run:
     training = workload.name == "train"
-    backend.watch(nodes)
+    backend.watch(nodes, workload.name)
     if workload.sets_mode:
         what = f"The model's {'train' if training else 'eval'}()"
         with backend.stepping(), backend.calling_model(what):

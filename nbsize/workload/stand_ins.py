@@ -19,7 +19,7 @@ Assumptions = dict[str, float]
 
 CPU_BY_DEFAULT = (
     "These figures are for the CPU's kernels, since the model is on the CPU. For a GPU's, pass "
-    'device="cuda".'
+    'device="cuda" or the name of a card.'
 )
 UNREGISTERED_TENSORS = (
     "The step reads tensors that the model does not register. They count as weights in the peaks, "
@@ -49,6 +49,8 @@ def of_input(passes: Passes) -> Assumptions:
 
 def of_device(options: Options, hardware: Hardware) -> Assumptions:
     """Only a budget tells whether it matters, so it is for ``max_batch_size`` to weigh."""
+    if hardware.remark:
+        return {hardware.remark: 0}
     return {} if hardware.is_gpu or "device" in options.given else {CPU_BY_DEFAULT: 0}
 
 

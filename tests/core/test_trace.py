@@ -77,8 +77,8 @@ def test_flops_are_those_of_torchs_counter():
 
 @pytest.mark.parametrize(("device", "counters"), [("cpu", 0), ("cuda", 4)])
 def test_step_counters_are_on_the_host_of_a_gpu(device, counters):
-    allocations = events(training_trace(mlp(), torch.rand(3, 8), device=device), Allocation)
-    made_by_optimizer = [item for item in allocations if item.space == "host"]
+    trace = training_trace(mlp(), torch.rand(3, 8), device=device)
+    made_by_optimizer = [trace.events[position] for position in trace.on_host]
     # One for each parameter, and the 1 that is added to them all.
     assert [item.nbytes for item in made_by_optimizer] == [4] * (counters + bool(counters))
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import nbsize
 from nbsize.hardware import allocator
+from nbsize.hardware.allocator_settings import AllocatorSettings
 from nbsize.tracer.kernels.cuda import autocast
 from tests.awkward_models import Net
 from tests.support import cell, notes_of
@@ -208,4 +209,4 @@ def test_allocator_sizes_are_those_of_torchs_header():
         "kRoundLarge": allocator.SEGMENT_MULTIPLE,
     }
     assert ours.items() <= sizes.items()
-    assert f"large_segment_size_{{{allocator.LARGE_SEGMENT}}}" in header
+    assert f"large_segment_size_{{{AllocatorSettings().shared_segment_bytes}}}" in header

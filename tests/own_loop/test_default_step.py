@@ -117,8 +117,11 @@ def test_an_8_bit_optimizer(name):
     pytest.importorskip("bitsandbytes")
     frame = nbsize.frame(nn.Linear(1024, 1024, bias=False), optimizer=name, device="cuda")
     # Two moments, each of a byte a weight, a float for each 256 and a table of 256 floats.
-    assert frame["optimizer_bytes"].sum() == 2 * (2**20 + 2**20 // 256 * 4 + 1024)
-    assert ("spill" in notes_of(frame)["assumptions"]) == name.startswith("paged")
+    moments, scales = 2 * 2**20, 2 * (2**20 // 256 * 4 + 1024)
+    paged = moments if name.startswith("paged") else 0
+    assert frame["optimizer_bytes"].sum() == moments + scales - paged
+    assert frame["host_peak_bytes"].sum() == paged
+    assert ("managed memory" in notes_of(frame)["assumptions"]) == bool(paged)
 
 
 @pytest.mark.parametrize("settings", [{}, {"capturable": True}, {"fused": True}], ids=str)

@@ -242,3 +242,9 @@ def test_a_step_that_updates_the_weights_by_hand():
     frame = nbsize.frame(mlp(), batch(), step=step)
     real = real_peak(lambda: (mlp(), [batch()], step))
     assert frame["train_peak_bytes"].sum(skipna=False) == pytest.approx(real, rel=0.02)
+
+
+def test_what_an_inference_step_does_with_the_output_counts():
+    model, x = nn.Linear(8, 8), torch.rand(2, 8)
+    frame = nbsize.frame(model, x, step=lambda m, x: m(x).repeat(1000, 1), mode="eval")
+    assert frame["inference_peak_bytes"].sum() == 4 * (72 + 16 + 16 + 16_000)

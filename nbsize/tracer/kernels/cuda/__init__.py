@@ -21,6 +21,7 @@ from nbsize.tracer.kernels.cuda import (
     staged_reductions,
 )
 from nbsize.tracer.kernels.cuda.autocast import Autocast
+from nbsize.tracer.kernels.cuda.flex import flex_attention
 from nbsize.tracer.kernels.rules import Assume, KernelRules
 
 _ESTIMATES = {
@@ -54,7 +55,10 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
             **quirks.CUDA_SCRATCH,
         },
         expansions=fused_transformer.expansions(fused.fused_or_none),
-        interceptors=autocast.around(choices),
+        interceptors={
+            **autocast.around(choices),
+            "flex_attention": functools.partial(flex_attention, assume),
+        },
         ambient=autocast.ambient,
         caveat=_caveat,
         estimated_ops=recurrent.ESTIMATED_OPS,
