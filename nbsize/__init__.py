@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nbsize.api.frame import frame, tensors
     from nbsize.api.gpus import gpus
     from nbsize.api.max_batch_size import max_batch_size
+    from nbsize.api.max_sequence_length import max_sequence_length
     from nbsize.api.measure import measure
     from nbsize.api.show import show
     from nbsize.api.sweep import sweep
@@ -26,6 +27,7 @@ __all__ = [
     "frame",
     "gpus",
     "max_batch_size",
+    "max_sequence_length",
     "measure",
     "show",
     "sweep",
@@ -40,6 +42,7 @@ _MODULES = {
     "frame": "frame",
     "gpus": "gpus",
     "max_batch_size": "max_batch_size",
+    "max_sequence_length": "max_sequence_length",
     "measure": "measure",
     "show": "show",
     "sweep": "sweep",

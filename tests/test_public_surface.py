@@ -15,6 +15,7 @@ FUNCTIONS = {
     "frame": "model, /, *inputs, kwargs, **options",
     "gpus": "",
     "max_batch_size": "model, /, *inputs, memory, cuda_context, kwargs, **options",
+    "max_sequence_length": "model, /, *inputs, memory, cuda_context, kwargs, **options",
     "measure": "model, /, *inputs, kwargs, **options",
     "show": "model_or_frame, /, *inputs, **options",
     "sweep": "model, /, *inputs, cuda_context, kwargs, **options",

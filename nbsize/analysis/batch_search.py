@@ -79,8 +79,10 @@ def _paired(one: Demand, other: Demand) -> list[tuple[Schedule, Schedule]]:
     return [(one.schedule, other.schedule), (one.history, other.history)]
 
 
-def largest_fitting(need: Callable[[int], int], budget: int, smallest: int = 1) -> int:
-    """The largest batch with ``need(batch) <= budget``, or 0.
+def largest_fitting(
+    need: Callable[[int], int], budget: int, smallest: int = 1, largest: int | None = None
+) -> int:
+    """The largest batch, up to ``largest``, with ``need(batch) <= budget``. Otherwise 0.
 
     A peak is the highest of several amounts that each grow linearly with the batch. So a line
     through two known batches meets the budget near the answer, and exactly at it once the same
@@ -100,15 +102,18 @@ def largest_fitting(need: Callable[[int], int], budget: int, smallest: int = 1) 
         rise, run = known[second] - known[first], second - first
         return first + (budget - known[first]) * run // rise if rise * run > 0 else 0
 
-    low, high = smallest, smallest * _GROWTH
+    ceiling = largest or _LARGEST_BATCH
+    low, high = smallest, min(smallest * _GROWTH, ceiling)
     while fits(high):
+        if high == largest:
+            return high
         if high >= _LARGEST_BATCH:
             raise ValueError(f"A batch of {high:,} still fits: memory does not grow with it.")
         # An allocator rounds sizes up, so the need rises in steps, and a line may then gain only a
         # sample at a time. A stride that doubles puts an end to that.
         least_stride = 2 ** max(len(known) - _TRUSTED_GUESSES, 0)
         guess = max(crossing(low, high) or high * _GROWTH, high + least_stride)
-        low, high = high, min(guess, _LARGEST_BATCH)
+        low, high = high, min(guess, ceiling)
     gaps = [high - low]
     while gaps[-1] > 1:
         # A line through two batches on the same side of the answer reaches or passes it, and one

@@ -76,7 +76,7 @@ class Footprint:
 
 def classify(trace: Trace) -> Footprint:
     """The round with the highest peak, and of equals the last. The trace is only read."""
-    reader = _TraceReader(trace.on_host)
+    reader = _TraceReader(trace.on_host, trace.skipped)
     ops = []
     rounds: list[list[Lifetime]] = []
     rounds_left = trace.rounds()
@@ -118,8 +118,8 @@ def _schedule(lifetimes: list[Lifetime]) -> Schedule:
 
 
 class _TraceReader:
-    def __init__(self, on_host: set[int]) -> None:
-        self._on_host = on_host
+    def __init__(self, on_host: set[int], skipped: set[int]) -> None:
+        self._on_host, self._skipped = on_host, skipped
         #: By position in the trace, those of the round that is being read.
         self.lifetimes: dict[int, Lifetime] = {}
         self.history: list[Lifetime] = []
@@ -134,6 +134,8 @@ class _TraceReader:
         return [item for item in self.lifetimes.values() if not item.is_on_host]
 
     def allocate(self, position: int, event: Allocation) -> None:
+        if position in self._skipped:
+            return
         self._clock += 1
         self._sum = None
         nbytes, op, layer, use = event
@@ -145,6 +147,8 @@ class _TraceReader:
         self.history.append(self.lifetimes[position])
 
     def free(self, event: Free) -> None:
+        if event.allocation in self._skipped:
+            return
         self._clock += 1
         lifetime = self.lifetimes[event.allocation]
         lifetime.died = self._clock
@@ -200,4 +204,5 @@ def _category_of_result(op: OpRecord) -> Category:
     if op.phase == "start":
         return "input"
     # What a layer recomputes during backward is an activation again.
-    return "activation" if op.phase in ("forward", "loss") or op.in_layer else "temporary"
+    is_forward = op.phase in ("forward", "decode", "loss")
+    return "activation" if is_forward or op.in_layer else "temporary"

@@ -24,9 +24,10 @@ def timeline_frame(footprint: Footprint) -> pd.DataFrame:
                 rows.pop()
             rows.append((op, list(live.values())))
     rows.append((OpRecord("end", "end", schema.ROOT), list(live.values())))
+    names = {"forward": "prefill"} if any(op.phase == "decode" for op, _ in rows) else {}
     cells: dict[str, Any] = {
         "step": range(len(rows)),
-        "phase": [op.phase for op, _ in rows],
+        "phase": [names.get(op.phase, op.phase) for op, _ in rows],
         "layer": [op.layer for op, _ in rows],
         "op": [op.short_name for op, _ in rows],
         **dict(zip(live, zip(*(amounts for _, amounts in rows), strict=True), strict=True)),

@@ -157,6 +157,15 @@ class Options:
         flag=Flag("above 1, gradients are alive through forward", "N", int),
         note=int,
     )
+    generate: Mapping[str, Any] | None = declare(
+        parsers.generate,
+        "A number of new tokens, or the keywords of `generate()`. The inference columns then "
+        "describe [generation](generation.md)",
+        flag=Flag("size generate() for this many new tokens", "N", int),
+        note=describe_value,
+    )
+    #: Set by the search for the longest input, to stretch the example tensors to it.
+    sequence_length: int | None = None
     #: The names of those that the user passed.
     given: frozenset[str] = frozenset()
 
@@ -200,6 +209,9 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     options = Options(**values, given=frozenset(name for name in given if given[name] is not None))
     if options.step is not None:
         options.refuse(("loss", "target"), "computes its own loss")
+        options.refuse(("generate",), "is the call that is sized")
+    if options.generate is not None and options.mode == "train":
+        raise ValueError('generate describes inference, so mode cannot be "train".')
     if options.dtypes is not None:
         if options.input_size is None:
             raise ValueError("dtypes describes input_size, so pass input_size as well.")
@@ -211,11 +223,12 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 
 
 def parse_for_one_pass(given: Mapping[str, Any]) -> Options:
-    """For a function about one pass, which is training unless the mode says otherwise."""
+    """For a function about one pass, which is training unless the options say otherwise."""
     options = parse_options(given)
     if options.mode == "weights":
         raise ValueError('mode="weights" runs nothing. Pass mode="train" or mode="eval".')
-    return options if options.mode == "eval" else dataclasses.replace(options, mode="train")
+    is_inference = options.mode == "eval" or options.generate is not None
+    return dataclasses.replace(options, mode="eval" if is_inference else "train")
 
 
 def check_names(given: Mapping[str, Any]) -> None:

@@ -110,6 +110,28 @@ def step(name: str, value: Any) -> Any:
     return value
 
 
+def generate(name: str, value: Any) -> dict[str, Any]:
+    from nbsize.introspect.ancestry import descends_from
+    from nbsize.libraries.transformers import generating
+
+    if is_integer(value):
+        value = {"max_new_tokens": value}
+    elif descends_from(value, "transformers", "GenerationConfig"):
+        value = {"generation_config": value}
+    if not isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} must be a number of new tokens or a dict of generate()'s keywords, "
+            f"got {value!r}."
+        )
+    for key in value.keys() & {"max_new_tokens", "max_length"}:
+        if value[key] is not None:
+            at_least(1)(f"{name}'s {key}", value[key])
+    if not generating.stated_tokens(value) and not generating.stated_length(value):
+        raise ValueError(f"{name} needs max_new_tokens, since memory depends on it.")
+    generating.check_keywords(name, value)
+    return dict(value)
+
+
 def checkpointing(name: str, value: Any) -> bool | tuple[type | str, ...]:
     from torch import nn
 
@@ -129,6 +151,8 @@ def describe_value(value: Any) -> str:
     """An option's value as a short text, for a frame's notes or a sweep's column."""
     if is_shape(value):
         return str(tuple(value))
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={describe_value(item)}" for key, item in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(describe_value, value))
     torch = sys.modules.get("torch")

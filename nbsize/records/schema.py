@@ -368,7 +368,12 @@ CATEGORY_COLUMNS = _by_name(
 
 TIMELINE_COLUMNS = _by_name(
     _count("step", "Step", "Position among the ops that allocate, from 0.", additive=False),
-    _text("phase", "Phase", "`start`, `forward`, `loss`, `backward`, `optimizer` or `end`."),
+    _text(
+        "phase",
+        "Phase",
+        "`start`, `forward`, `loss`, `backward`, `optimizer` or `end`. In generation, `prefill` "
+        "and `decode`.",
+    ),
     _text("layer", "Layer", "The layer the op ran for."),
     _text("op", "Op", "The operator's name."),
     *CATEGORY_COLUMNS.values(),

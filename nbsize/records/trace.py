@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 from nbsize.records.inventory import Shape
 
 PassName = Literal["inference", "train"]
-Phase = Literal["start", "forward", "loss", "backward", "optimizer", "end"]
+#: In generation, ``forward`` reads the prompt and ``decode`` makes the tokens after the first.
+Phase = Literal["start", "forward", "decode", "loss", "backward", "optimizer", "end"]
 #: What an allocation is known to serve as, beyond being the result of an op.
 Use = Literal[
     "weight",  # a parameter or buffer
@@ -115,6 +116,8 @@ class Trace:
     hidden_layers: set[str] = field(default_factory=set)
     #: The allocations in the host memory of a GPU. The rest are in the memory that is being sized.
     on_host: set[int] = field(default_factory=set)
+    #: The events that only served to skip ahead in a long run, and are no part of it.
+    skipped: set[int] = field(default_factory=set)
     #: What was made up or left out, with the bytes by which each could raise the peak.
     assumptions: dict[str, float] = field(default_factory=dict)
 

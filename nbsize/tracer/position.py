@@ -62,6 +62,7 @@ class Position:
         self.on_backward: Callable[[bool], None] = _ignore
         #: In inference, what a step does with the model's output is still part of forward.
         self.has_loss = True
+        self._phase_of_layers: Phase = "forward"
         self._is_in_backward = False
         self._awaits_engine = False
         self._phase_after_backward: Phase = "optimizer"
@@ -74,7 +75,7 @@ class Position:
         if not self.layers:
             self._follow_engine()
             if not self._is_in_backward:
-                self.phase = _PHASE_OF_CALL.get(layer, "forward")
+                self.phase = _PHASE_OF_CALL.get(layer, self._phase_of_layers)
         self.layers.append(layer)
         self._node_layers.set_from(torch_internals.next_node_number(), layer)
 
@@ -99,6 +100,9 @@ class Position:
         self.phase = "forward"
         self._is_in_backward = self._awaits_engine = False
         self._node_layers.set_from(torch_internals.next_node_number(), ROOT)
+
+    def start_decoding(self) -> None:
+        self.phase = self._phase_of_layers = "decode"
 
     def before_op(self) -> None:
         if not self.layers:

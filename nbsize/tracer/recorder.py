@@ -51,6 +51,7 @@ class Recorder:
         #: By the identity of a real storage: that storage, and the phantom one that stands for it.
         self._adopted: dict[int, tuple[torch.UntypedStorage, PhantomStorage]] = {}
         self._borrowed: list[Version] = []
+        self._skipping_from = 0
         #: By the identity of a storage that stays real, such as a sparse tensor's.
         self._real_allocations: dict[int, int] = {}
 
@@ -125,6 +126,14 @@ class Recorder:
     def mark(self, mark: Mark | Emptied) -> None:
         self.record_frees()
         self.trace.events.append(mark)
+
+    def start_skipping(self) -> None:
+        self._skipping_from = len(self.trace.events)
+
+    def stop_skipping(self, left_out: list[StorageRecord]) -> None:
+        self.record_frees()
+        kept = self._watches.keys() - {record.allocation for record in left_out}
+        self.trace.skipped.update(set(range(self._skipping_from, len(self.trace.events))) - kept)
 
     def record_frees(self) -> None:
         """Write down the frees that have happened since the last call."""

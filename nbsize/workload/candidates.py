@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.inputs import first_layer
+from nbsize.inputs import first_layer, lengths
 from nbsize.inputs.example import Example, InputSpec, of_tensors, with_target
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.transformers import config_inputs
@@ -25,7 +25,7 @@ def candidates(
     source: Source, given: Given, options: Options, hint: first_layer.SizeHint
 ) -> Iterator[Example]:
     """Their number and order do not depend on the batch size."""
-    target = given.target if options.target is None else options.target
+    target = given.target
     for example in _without_target(source, given, options, hint):
         # Assumed labels would have the model compute a loss that is not the one asked for.
         if options.step or target is not None or isinstance(options.loss, str):
@@ -90,8 +90,10 @@ def _float_dtype(model: nn.Module) -> torch.dtype:
 
 def _from_sizes(model: nn.Module, options: Options, dtype: torch.dtype) -> Iterator[Example]:
     assert options.input_size is not None
-    shapes = _with_batch(list(options.input_size.values()), options)
-    dim = options.batch_dim
+    sizes, dim = options.input_size, options.batch_dim
+    if options.sequence_length is not None:
+        sizes = lengths.shapes_at(sizes, lengths.length_dim(dim), options.sequence_length)
+    shapes = _with_batch(list(sizes.values()), options)
     batch = next((shape[dim] for shape in shapes if len(shape) > dim), None)
     for dtypes in _dtype_choices(model, options, dtype, len(shapes)):
         specs = dict(zip(options.input_size, map(InputSpec, shapes, dtypes), strict=True))

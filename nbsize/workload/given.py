@@ -1,5 +1,6 @@
 """The inputs as the user passed them, with a ``DataLoader`` replaced by its first batch."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,8 +9,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from nbsize.inputs import lengths
 from nbsize.inputs.first_layer import required_inputs
 from nbsize.inputs.loaders import first_batch
+from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.options.declared import Options
 from nbsize.readers.source import Source
@@ -42,14 +45,31 @@ class GivenInputs:
 
     def __call__(self, options: Options) -> Given:
         args, kwargs = self._as_tensors
+        given = Given(args, kwargs, options.target)
         if any(isinstance(arg, DataLoader) for arg in self._args):
-            return _from_batches(args, kwargs, self._source, options)
-        return Given(args, kwargs)
+            given = _from_batches(args, kwargs, self._source, options)
+            if options.target is not None:
+                given = dataclasses.replace(given, target=options.target)
+        return given if options.sequence_length is None else _at_length(given, options)
 
     @functools.cached_property
     def _as_tensors(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = self._source.adapt_inputs((_loaded(self._args, self._report), self._kwargs))
         return args, kwargs
+
+
+def _at_length(given: Given, options: Options) -> Given:
+    assert options.sequence_length is not None
+    dim = lengths.length_dim(options.batch_dim)
+    shapes = [tuple(item.shape) for item in tensors_in([given.args, given.kwargs])]
+    main = next(iter((options.input_size or {}).values()), None) or next(
+        (shape for shape in shapes if len(shape) > 1), None
+    )
+    if main is None:
+        return given
+    parts = [given.args, given.kwargs, given.target]
+    args, kwargs, target = lengths.tensors_at(parts, main, dim, options.sequence_length)
+    return Given(args, kwargs, target, given.remarks)
 
 
 def _loaded(args: tuple[Any, ...], report: Callable[[str], None]) -> tuple[Any, ...]:

@@ -40,6 +40,11 @@ class InputSearch:
             return self._outline(options, self._source.why_untraceable)
         if self._source.why_no_forward and options.step is None:
             return Passes(reasons={"forward": self._source.why_no_forward})
+        if options.generate is not None and not hasattr(self._source.module, "generate"):
+            kind = type(self._source.module).__name__
+            raise TypeError(
+                f"generate needs a model with a generate() method, and {kind} has none."
+            )
         try:
             return self._search(tracing, options)
         except _NeedsTwoSamples:
@@ -134,7 +139,8 @@ class InputSearch:
 
 def _candidates_key(options: Options) -> Hashable:
     sizes = tuple((options.input_size or {}).items())
-    return sizes, tuple(options.dtypes or ()), options.batch_dim, id(options.step)
+    generates = options.generate is not None
+    return sizes, tuple(options.dtypes or ()), options.batch_dim, id(options.step), generates
 
 
 def _changed_batch(passes: Passes) -> bool:

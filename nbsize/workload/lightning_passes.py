@@ -31,7 +31,7 @@ def lightning_passes(
         passes.reasons["inference"] = "The module has no forward."
     elif options.mode != "train" or is_lone_tensor:
         try:
-            passes.add(_infer_on_batch(tracing, example))
+            passes.add(_infer_on_batch(tracing, example, options))
         except ForwardError as error:
             if options.mode == "eval":
                 raise
@@ -57,16 +57,16 @@ def lightning_passes(
     return passes
 
 
-def _infer_on_batch(tracing: Tracing, example: Example) -> Pass:
+def _infer_on_batch(tracing: Tracing, example: Example, options: Options) -> Pass:
     """A training batch may have a target after the input, which forward does not take."""
     try:
-        return infer(tracing, example)
+        return infer(tracing, example, options)
     except ForwardError as error:
         batch = example.args[0] if len(example.args) == 1 else example.args
         if example.kwargs or not isinstance(batch, list | tuple) or not batch:
             raise
         try:
-            traced = infer(tracing, dataclasses.replace(example, args=(batch[0],)))
+            traced = infer(tracing, dataclasses.replace(example, args=(batch[0],)), options)
         except ForwardError:
             raise error from error.__cause__
     traced.trace.assume("Inference calls forward on the first item of the batch.")

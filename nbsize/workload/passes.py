@@ -15,6 +15,7 @@ from nbsize.records.inventory import Inventory
 from nbsize.records.limits import LimitError
 from nbsize.records.trace import UNBOUNDED, PassName, Trace
 from nbsize.workload import default_steps
+from nbsize.workload.generation import generation
 from nbsize.workload.own_step import DoesNotTrain, own_inference, own_training
 from nbsize.workload.phantom_backend import ForwardError
 from nbsize.workload.runner import Workload
@@ -68,14 +69,14 @@ def default_passes(tracing: Tracing, example: Example, options: Options) -> Pass
     passes = Passes(example)
     if options.mode != "train":
         try:
-            passes.add(infer(tracing, example))
+            passes.add(infer(tracing, example, options))
         except ForwardError as error:
             # A model that differentiates inside its forward only runs with grad enabled.
             if options.mode == "eval" or not passed_through(error.__cause__, *_NEED_GRAD):
                 raise
             passes.reasons["inference"] = str(error)
     if options.mode == "eval":
-        return passes
+        return dataclasses.replace(passes, example=passes.traced["inference"].example)
     try:
         passes.add(_train(tracing, example, options, describes_calls=not passes.traced))
     except (CannotTrain, ForwardError, LimitError) as error:
@@ -86,7 +87,7 @@ def default_passes(tracing: Tracing, example: Example, options: Options) -> Pass
         in_script = isinstance(error.__cause__, torch.jit.Error)
         passes.wants_two_samples = in_script or needs_two_samples(error)
         if not passes.traced:
-            passes.add(infer(tracing, example))
+            passes.add(infer(tracing, example, options))
     return passes
 
 
@@ -108,7 +109,9 @@ def own_passes(tracing: Tracing, example: Example, options: Options) -> Passes:
     return passes
 
 
-def infer(tracing: Tracing, example: Example) -> Pass:
+def infer(tracing: Tracing, example: Example, options: Options) -> Pass:
+    if options.generate is not None:
+        return tracing(*generation(example, options), True)
     return tracing(default_steps.inference(example), example, True)
 
 

@@ -56,6 +56,8 @@ class ForwardError(TraceError):
 
 
 class PhantomBackend(Backend):
+    can_skip = True
+
     def __init__(
         self,
         options: Options,
@@ -174,6 +176,15 @@ class PhantomBackend(Backend):
         self.recorder.position.start_step()
         self.recorder.values.start_step()
         self._tracer.step_start = self._tracer.op_count
+
+    def start_decoding(self) -> None:
+        self.recorder.position.start_decoding()
+
+    def start_skipping(self) -> None:
+        self.recorder.start_skipping()
+
+    def stop_skipping(self, left_out: list[torch.Tensor]) -> None:
+        self.recorder.stop_skipping([record for item in left_out for record in records_in(item)])
 
     def end_round(self, result: Any) -> None:
         self._calls.describing = False

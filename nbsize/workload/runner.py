@@ -45,6 +45,8 @@ class Backend(ABC):
 
     #: Copies objects, with tensors of this backend's kind.
     copy: Copier
+    #: Whether it can leave a stretch of the run out of its figures.
+    can_skip = False
 
     def __init__(self, options: Options, hardware: Hardware, report: Callable[[str], None]) -> None:
         self.options = options
@@ -83,6 +85,15 @@ class Backend(ABC):
 
     def start_step(self) -> None:  # noqa: B027
         pass
+
+    def start_decoding(self) -> None:  # noqa: B027
+        """Generation has read its prompt."""
+
+    def start_skipping(self) -> None:  # noqa: B027
+        """What is both made and freed from here on is no part of the step."""
+
+    def stop_skipping(self, left_out: list[torch.Tensor]) -> None:  # noqa: B027
+        """``left_out`` are still alive, but are no part of it either."""
 
     def end_round(self, result: Any) -> None:  # noqa: B027
         """``result`` is what the last step returned."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from nbsize.introspect.tensors import named_tensors
+
 _CACHE_KEYS = frozenset({"past_key_values", "cache_params", "kv_cache", "mems"})
 
 
@@ -15,3 +17,8 @@ def switch_off(module: object) -> None:
     config: Any = vars(module).get("config")
     if getattr(config, "use_cache", False):
         config.use_cache = False
+
+
+def is_recurrent(caches: list[Any]) -> bool:
+    """Whether they hold only a state, and no keys of earlier tokens."""
+    return not any(name.endswith("keys") for name, _ in named_tensors(caches))

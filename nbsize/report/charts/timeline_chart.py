@@ -94,7 +94,7 @@ def _phases(ops: pd.DataFrame, span: tuple[int, int]) -> list[alt.Chart]:
     phases = pd.DataFrame({"phase": starts["phase"].tolist(), "step": steps})
     widths = np.diff([*steps, span[1]]) / (span[1] - span[0])
     named = alt.Chart(phases[widths >= _NARROWEST_NAMED_PHASE]).encode(x="step:Q")
-    borders = alt.Chart(phases[~phases["phase"].isin(["start", "forward", "end"])])
+    borders = alt.Chart(phases[~phases["phase"].isin(["start", "forward", "prefill", "end"])])
     return [
         borders.mark_rule(color=colours.GREY, strokeDash=[2, 3]).encode(x="step:Q"),
         named.mark_text(

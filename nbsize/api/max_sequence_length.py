@@ -1,0 +1,45 @@
+"""``nbsize.max_sequence_length``."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from nbsize.options.declared import parse_for_one_pass
+from nbsize.output.progress import Progress
+from nbsize.records.errors import AssumptionWarning
+from nbsize.workload.fitting import Budget, Trials
+from nbsize.workload.length_search import longest_input, with_a_length
+from nbsize.workload.session import Session
+
+
+def max_sequence_length(
+    model: object,
+    /,
+    *inputs: Any,
+    memory: int | str | None = None,
+    cuda_context: int | str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> int:
+    """The longest input whose training step fits in ``memory``; 0 when none does.
+
+    It takes the arguments of ``max_batch_size``, and ``batch_size`` too. The length is the first
+    dimension of the inputs that is not the batch. With ``mode="eval"`` it sizes inference, and with
+    ``generate`` the answer is the longest prompt.
+
+    Where the model's own limit is the lower one, that is the answer, and an ``AssumptionWarning``
+    says so. It also warns as ``max_batch_size`` does.
+    """
+    parsed = parse_for_one_pass(options)
+    budget = Budget(memory, cuda_context, parsed)
+    session = Session(model, inputs, kwargs)
+    parsed, start = with_a_length(session, parsed)
+    with Progress("Trying lengths") as progress:
+        trials = Trials(
+            session, lambda size: dataclasses.replace(parsed, sequence_length=size), progress.update
+        )
+        answer, remarks = longest_input(trials, budget, start, session.source.module, parsed)
+    if doubts := [*remarks, *trials.doubts(answer, budget)]:
+        warnings.warn(" ".join(doubts), AssumptionWarning, stacklevel=2)
+    return answer

@@ -1,0 +1,75 @@
+"""What the searches for the largest batch and the longest input have in common."""
+
+from collections.abc import Callable
+
+from nbsize.analysis.requirement import Demand
+from nbsize.options.declared import Options
+from nbsize.records.units import parse_bytes
+from nbsize.workload.session import Session
+from nbsize.workload.stand_ins import CPU_BY_DEFAULT
+
+#: Where scratch memory comes from formulas, a prediction has been this far under the real peak.
+_MARGIN = 0.02
+_NOTABLE_CHANGE = 0.05
+#: A budget from here up may well be a card's.
+_SMALLEST_GPU = 2 * 10**9
+
+
+class Budget:
+    def __init__(
+        self, memory: int | str | None, cuda_context: int | str | None, options: Options
+    ) -> None:
+        self.is_the_cards = memory is None
+        if memory is not None:
+            self.nbytes = parse_bytes(memory)
+        elif options.device is not None and options.device.memory_bytes is not None:
+            self.nbytes = options.device.memory_bytes
+        else:
+            raise TypeError('Pass a budget, such as memory="24GiB", or a card, as in device="T4".')
+        self._context = None if cuda_context is None else parse_bytes(cuda_context, "cuda_context")
+
+    def available(self, demand: Demand) -> int:
+        """What the context leaves for the allocator."""
+        hardware = demand.hardware
+        is_given = self._context is not None and hardware.is_gpu
+        return self.nbytes - ((self._context or 0) if is_given else hardware.context_bytes)
+
+
+class Trials:
+    """One model traced at various sizes, each once. ``options_at`` gives the options for a size."""
+
+    def __init__(
+        self,
+        session: Session,
+        options_at: Callable[[int], Options],
+        on_trace: Callable[[int], None],
+    ) -> None:
+        self.traced: dict[int, Demand] = {}
+        self._session, self._options_at, self._on_trace = session, options_at, on_trace
+        self._assumptions: dict[int, dict[str, float]] = {}
+
+    def demand(self, size: int) -> Demand:
+        """Raises ``TraceError`` unless all its figures are known."""
+        if size not in self.traced:
+            sizing = self._session.size(self._options_at(size))
+            name = sizing.required_pass()
+            margin = _MARGIN if sizing.passes.traced[name].has_estimates else 0.0
+            self.traced[size] = Demand.of(name, sizing.footprints[name], sizing.hardware, margin)
+            self._assumptions[size] = sizing.assumptions
+            self._on_trace(len(self.traced))
+        return self.traced[size]
+
+    def doubts(self, answer: int, budget: Budget) -> list[str]:
+        """The notes on what could move the answer by over 5%."""
+        smallest = min(self.traced)
+        nearest = max((size for size in self.traced if size <= answer), default=smallest)
+        first, last = self.traced[smallest], self.traced[nearest]
+        # The answer moves with the part of the peak that grows with the size.
+        scale = last.schedule.peak_bytes() - first.schedule.peak_bytes() or budget.nbytes
+        return [
+            text
+            for text, could_add in self._assumptions[nearest].items()
+            if could_add > _NOTABLE_CHANGE * scale
+            or (text == CPU_BY_DEFAULT and budget.nbytes >= _SMALLEST_GPU)
+            or (text == first.hardware.remark and budget.is_the_cards)
+        ]

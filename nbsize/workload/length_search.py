@@ -1,0 +1,87 @@
+"""The longest input that both fits in memory and is one that the model takes."""
+
+import dataclasses
+from collections.abc import Callable
+
+from torch import nn
+
+from nbsize.analysis.batch_search import largest_fitting
+from nbsize.inputs.example import leaves
+from nbsize.inputs.lengths import length_dim
+from nbsize.libraries.transformers.length_limits import longest_prompt
+from nbsize.options.declared import Options
+from nbsize.records.errors import TraceError
+from nbsize.workload.fitting import Budget, Trials
+from nbsize.workload.session import Session
+
+#: Where the search stops for a model that has no limit and hardly grows.
+_LONGEST = 2**24
+_NEEDS_A_LENGTH = (
+    "max_sequence_length needs an input with a length. Pass example tensors or "
+    "input_size=(batch, length, ...)."
+)
+
+
+class _Fails(Exception):
+    def __init__(self, length: int, cause: str) -> None:
+        self.length, self.cause = length, cause
+
+
+def with_a_length(session: Session, options: Options) -> tuple[Options, int]:
+    """Options whose inputs can be stretched, and a length at which they are known to run."""
+    sizing = session.size(options)
+    example = sizing.passes.traced[sizing.required_pass()].example
+    main = next(
+        (item for item in leaves([example.args, example.kwargs]) if len(item.shape) > 1), None
+    )
+    # Only for ids is it sure that what nbsize assumed has a length.
+    if main is None or (example.origin and main.dtype.is_floating_point):
+        raise ValueError(_NEEDS_A_LENGTH)
+    if example.origin:
+        sizes = {0: tuple(main.shape)}
+        options = dataclasses.replace(options, input_size=sizes, dtypes=[main.dtype])
+    return options, main.shape[length_dim(options.batch_dim)]
+
+
+def longest_input(
+    trials: Trials, budget: Budget, start: int, model: nn.Module, options: Options
+) -> tuple[int, list[str]]:
+    """The answer, and a sentence if it is the model's limit and not the memory's."""
+    available = budget.available(trials.demand(start))
+
+    def need(length: int) -> int:
+        try:
+            return trials.demand(length).capacity_needed(available)
+        except TraceError as error:
+            raise _Fails(length, str(error)) from None
+
+    declared = longest_prompt(model, options.generate)
+    ceiling = declared or _LONGEST
+    why = "The model's config allows no more" if declared else "nbsize tried no longer one"
+    shortest = min(start, ceiling)
+    if need(shortest) > available:
+        shortest = _edge(need, runs=shortest, fails=0)
+    while True:
+        try:
+            answer = largest_fitting(need, available, shortest, ceiling)
+        except _Fails as failure:
+            runs = max(length for length in trials.traced if length < failure.length)
+            ceiling = _edge(need, runs, failure.length)
+            why = f"The model fails on {failure.length:,}: {failure.cause.rstrip('.')}"
+        else:
+            remark = f"The limit of {answer:,} is the model's own, and not the memory's. {why}."
+            return answer, [remark] if answer == ceiling else []
+
+
+def _edge(need: Callable[[int], int], runs: int, fails: int) -> int:
+    """The length nearest to one that fails at which the model still runs."""
+    # Most often that is the very next one.
+    guess = fails + (1 if fails < runs else -1)
+    while abs(fails - runs) > 1:
+        try:
+            need(guess)
+            runs = guess
+        except _Fails:
+            fails = guess
+        guess = (runs + fails) // 2
+    return runs
