@@ -14,6 +14,8 @@ _THREADS_PER_MULTIPROCESSOR = {
     (9, 0): 2048,
     (10, 0): 2048,
 }
+#: In GB/s, that of the fastest card of each generation. The others reach 1,008.
+_FASTEST_MEMORY = {(7, 5): 672, (8, 0): 2039, (9, 0): 4800, (10, 0): 8000, (12, 0): 1792}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Hardware:
     @property
     def threads_per_multiprocessor(self) -> int:
         return _THREADS_PER_MULTIPROCESSOR.get(self.capability, 1536) if self.capability else 0
+
+    @property
+    def most_bytes_per_second(self) -> int:
+        """A library that weighs copying against launching kernels copies more on a faster card."""
+        return _FASTEST_MEMORY.get(self.capability, 1008) * 10**9 if self.capability else 0
 
 
 CPU = Hardware("cpu")

@@ -13,25 +13,71 @@ from torch.optim.optimizer import (
 )
 
 
+class _InForce(threading.local):
+    def __init__(self) -> None:
+        #: Each as its owner, its name, the original and what stands in its place.
+        self.diversions: list[tuple[Any, str, Any, Any]] = []
+
+
+_in_force = _InForce()
+
+
 @contextmanager
 def diverted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """This thread's calls of the function ``owner.name`` go to ``replacement(original, ...)``."""
+    """This thread's calls of ``owner.name`` go to ``replacement(original, ...)``."""
     original, thread = getattr(owner, name), threading.get_ident()
     is_active = True
 
-    @functools.wraps(original)
     def divert(*args: Any, **kwargs: Any) -> Any:
-        # A module that is imported meanwhile may keep this function for good.
+        # Whoever has looked this function up may keep it for good.
         if is_active and threading.get_ident() == thread:
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    is_class = isinstance(original, type)
+    stand_in = _class_like(original, divert) if is_class else functools.wraps(original)(divert)
+    before = _in_force.diversions
     try:
-        setattr(owner, name, divert)
+        _in_force.diversions = [*before, (owner, name, original, stand_in)]
+        setattr(owner, name, stand_in)
         yield
     finally:
         is_active = False
         setattr(owner, name, original)
+        _in_force.diversions = before
+
+
+@contextmanager
+def undiverted() -> Iterator[None]:
+    """Put the originals back for a while: an import may file them away by identity."""
+    suspended, _in_force.diversions = _in_force.diversions, []
+    try:
+        for owner, name, original, _ in reversed(suspended):
+            setattr(owner, name, original)
+        yield
+    finally:
+        _in_force.diversions = suspended
+        for owner, name, _, stand_in in suspended:
+            setattr(owner, name, stand_in)
+
+
+def _class_like(original: type, make: Callable[..., Any]) -> type:
+    """A class that has the same instances, and calls ``make`` for a new one."""
+
+    class Likeness(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, original)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    return Likeness(original.__name__, (), {})
 
 
 @contextmanager

@@ -56,12 +56,10 @@ def is_importing(frame: FrameType | None) -> bool:
     )
 
 
-def is_remembered(frame: FrameType) -> bool:
-    """Whether a module's function under ``functools.cache`` is running, from ``frame`` outwards."""
-    return any(
-        isinstance(outer.f_globals.get(outer.f_code.co_name), _CACHED)
-        for outer, _ in traceback.walk_stack(frame)
-    )
+def running_caches(frame: FrameType) -> list[Any]:
+    """The functions under ``functools.cache`` that are running, from ``frame`` outwards."""
+    named = (outer.f_globals.get(outer.f_code.co_name) for outer, _ in traceback.walk_stack(frame))
+    return [function for function in named if type(function) is _CACHED]
 
 
 def forget_locals(error: BaseException) -> None:

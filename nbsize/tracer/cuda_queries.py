@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -16,7 +16,7 @@ import torch
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
 from nbsize.introspect.patching import diverted
-from nbsize.introspect.stack import first_outside, is_caused_by_a, is_importing, is_remembered
+from nbsize.introspect.stack import first_outside, is_caused_by_a, running_caches
 from nbsize.tracer.audience import hears_of_gpu
 from nbsize.tracer.cuda_calls import GPU, CudaCalls
 from nbsize.tracer.recorder import Recorder
@@ -24,6 +24,7 @@ from nbsize.tracer.recorder import Recorder
 STREAMS = "The step makes CUDA streams. Each has a cache of its own, but they are sized as one."
 #: What ``"cuda"`` gives as its total, since it is no particular card.
 _ANY_CARD_BYTES = 80 * 2**30
+_BUS_BITS = 1024
 _WITHOUT_GPU = {"is_available": False, "device_count": 0, "current_accelerator": None}
 #: These would change the user's real GPU, whoever calls them.
 _IGNORED = (
@@ -67,39 +68,46 @@ class _Idle:
 def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Iterator[None]:
     def answer(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         caller = first_outside(sys._getframe())
-        # Such an answer would outlast the trace, and mislead the user's real run.
-        if is_importing(caller) or is_remembered(caller):
-            return original(*args, **kwargs)
         if name in _IGNORED:
             return None
+        caches = running_caches(caller)
+        # Such an answer may be in the cache already, and one trace should be like the next.
+        if caches and name in _WITHOUT_GPU:
+            return original(*args, **kwargs)
         if calls.says_cuda and hears_of_gpu(caller):
             calls.has_answered = True
+            misled.update(caches)
             return of_card[name](*args, **kwargs)
         return _WITHOUT_GPU[name] if name in _WITHOUT_GPU else original(*args, **kwargs)
 
-    def make_idle(original: Any, cls: type, *args: Any, **kwargs: Any) -> _Idle:
-        if cls is torch.cuda.Stream:
-            recorder.trace.assume(STREAMS)
+    def new_stream(*args: Any, **kwargs: Any) -> _Idle:
+        recorder.trace.assume(STREAMS)
         return _Idle()
 
+    def forget() -> None:
+        for cache in misled:
+            cache.cache_clear()
+
     of_card = _answers(hardware, recorder) if calls.says_cuda else {}
+    #: Cached functions that have been told of the card, which the user's real run must not be.
+    misled: set[Any] = set()
     with ExitStack() as stack:
+        stack.callback(forget)
         for name in {*_WITHOUT_GPU, *_IGNORED, *of_card}:
             for owner in (torch.cuda, torch.accelerator):
                 if hasattr(owner, name):
                     stack.enter_context(diverted(owner, name, functools.partial(answer, name)))
-        for cls in (torch.cuda.Stream, torch.cuda.Event):
-            stack.enter_context(diverted(cls, "__new__", make_idle))
-        if calls.says_cuda:
-            for method in ("__enter__", "__exit__"):
-                stack.enter_context(diverted(torch.cuda.device, method, lambda *_: None))
+        for owner in (torch, torch.cuda):
+            stack.enter_context(diverted(owner, "Stream", new_stream))
+            stack.enter_context(diverted(owner, "Event", lambda *args, **kwargs: _Idle()))
+        stack.enter_context(diverted(torch.cuda, "device", lambda *args: nullcontext()))
+        stack.enter_context(diverted(torch, "Generator", lambda original, device=None: original()))
         stack.enter_context(diverted(*torch_internals.STARTS_CUDA, _refuse_to_start))
         yield
 
 
 def _refuse_to_start(start: Callable[[], None]) -> None:
-    frame: FrameType = sys._getframe()
-    if not torch.cuda.is_initialized() and not is_importing(frame):
+    if not torch.cuda.is_initialized():
         raise NeedsGpu("This call needs a real GPU, which a trace never uses.")
     start()
 
@@ -116,6 +124,10 @@ def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., 
         multi_processor_count=hardware.multiprocessors,
         max_threads_per_multi_processor=hardware.threads_per_multiprocessor,
         warp_size=32,
+        is_integrated=0,
+        # In bits and kHz, with two transfers a clock. Only their product means anything.
+        memory_bus_width=_BUS_BITS,
+        memory_clock_rate=hardware.most_bytes_per_second * 8 // (2 * _BUS_BITS * 1000),
     )
     constants = {
         "is_available": True,

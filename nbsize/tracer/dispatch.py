@@ -38,6 +38,8 @@ from nbsize.tracer.versions import Version, Write
 Handler = Callable[..., Any]
 
 _OPS_PER_CHECK = 256
+#: Looked up now, since the name stands for another class during a trace.
+_GENERATOR = torch.Generator
 #: A tensor remembers the layers that it was computed from, for the ``inputs`` column. One that has
 #: more than this, such as a running sum, is said to come from the layer that computed it.
 _MOST_SOURCES = 16
@@ -178,7 +180,7 @@ class Tracer(torch_internals.DispatchMode):
                 frozen.append((LIST, *self._freeze(value, given, storages)))
             elif kind is torch.ScriptObject:
                 raise _NeedsRealTensors
-            elif kind is torch.Generator:
+            elif kind is _GENERATOR:
                 # Dropped, so that the user's is never advanced.
                 frozen.append(None)
             else:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.patching import diverted
+from nbsize.introspect.patching import diverted, undiverted
 
 #: Overlapping runs would put back each other's state.
 _ONE_AT_A_TIME = threading.RLock()
@@ -56,7 +56,7 @@ def isolated() -> Iterator[None]:
 
 def _import(original: Callable[..., Any], *args: Any) -> Any:
     """The tensors that a module makes as it is imported are its own for good, so they are real."""
-    with torch_internals.plain_torch():
+    with undiverted(), torch_internals.plain_torch():
         return original(*args)
 
 

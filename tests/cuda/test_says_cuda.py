@@ -41,6 +41,7 @@ def peak(frame, name="train"):
         lambda x: torch.zeros(2, device=x.cpu().device).is_cpu,
         lambda x: torch.zeros(2, pin_memory=True).to(x.device, non_blocking=True).is_cuda,
         lambda x: torch.vmap(lambda row: row * row.is_cuda)(x).sum() > 0,
+        lambda x: torch.rand(1, device=0, generator=torch.Generator(x.device)).is_cuda,
         lambda x: torch.cuda.is_available() and torch.cuda.device_count() == 1,
         lambda x: torch.cuda.get_device_capability(x.device) == (7, 5),
         lambda x: "T4" in torch.cuda.get_device_name() and torch.cuda.synchronize() is None,
@@ -147,19 +148,38 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
-def test_an_answer_that_would_be_kept_is_the_true_one(tmp_path, monkeypatch):
-    (tmp_path / "late_import.py").write_text("import torch\nHAS_GPU = torch.cuda.is_available()")
-    monkeypatch.syspath_prepend(tmp_path)
-    functions = dict(vars(torch.cuda))
+@functools.cache
+def generation():
+    return torch.cuda.get_device_capability()[0]
 
-    def run(m, x):
+
+def test_no_answer_outlasts_the_trace(tmp_path, monkeypatch):
+    script = "from torch.cuda import is_available\nHAS_GPU = is_available()"
+    (tmp_path / "late_import.py").write_text(script)
+    monkeypatch.syspath_prepend(tmp_path)
+    functions = dict(vars(torch.cuda)), torch.Generator
+
+    def ask(x):
         import late_import  # noqa: F401
 
-        return x * has_gpu()
+        has_gpu()
+        return generation()
 
-    nbsize.frame(Net(run), torch.rand(2), device="T4")
-    assert sys.modules.pop("late_import").HAS_GPU == has_gpu() == torch.cuda.is_available()
-    assert dict(vars(torch.cuda)) == functions
+    assert [width_of(ask, card) for card in ("T4", "H100")] == [7, 9]
+    imported = sys.modules.pop("late_import")
+    assert imported.is_available is torch.cuda.is_available
+    assert imported.HAS_GPU == has_gpu() == torch.cuda.is_available()
+    assert generation.cache_info().currsize == 0
+    assert (dict(vars(torch.cuda)), torch.Generator) == functions
+
+
+def test_a_mixture_of_experts_takes_its_gpu_branch():
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1))
+    frame = nbsize.frame(model, input_size=(1, 64), device="H100", precision="bf16-true")
+    assert "GPU branch" not in notes_of(frame)["assumptions"]
+    assert peak(frame) > 4 * frame["weight_bytes"].sum()
 
 
 def test_the_fast_path_of_torchs_encoder_stays_on():
