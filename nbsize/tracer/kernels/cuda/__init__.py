@@ -6,8 +6,6 @@ grad aborts the interpreter.
 
 import functools
 
-import torch
-
 from nbsize.hardware.device import Hardware
 from nbsize.libraries import quirks
 from nbsize.tracer.kernels import common, fused_transformer
@@ -23,6 +21,7 @@ from nbsize.tracer.kernels.cuda import (
     staged_reductions,
 )
 from nbsize.tracer.kernels.cuda.autocast import Autocast
+from nbsize.tracer.kernels.cuda.flex import flex_attention
 from nbsize.tracer.kernels.rules import Assume, KernelRules
 
 _ESTIMATES = {
@@ -32,10 +31,8 @@ _ESTIMATES = {
 }
 
 
-def cuda_rules(
-    hardware: Hardware, autocast_dtype: torch.dtype | None, assume: Assume
-) -> KernelRules:
-    autocast = Autocast(autocast_dtype)
+def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
+    autocast = Autocast()
     fused = attention.Attention(hardware, assume)
     choices = {
         "scaled_dot_product_attention": fused.intercept,
@@ -58,7 +55,10 @@ def cuda_rules(
             **quirks.CUDA_SCRATCH,
         },
         expansions=fused_transformer.expansions(fused.fused_or_none),
-        interceptors=autocast.around(choices),
+        interceptors={
+            **autocast.around(choices),
+            "flex_attention": functools.partial(flex_attention, assume),
+        },
         ambient=autocast.ambient,
         caveat=_caveat,
         estimated_ops=recurrent.ESTIMATED_OPS,
