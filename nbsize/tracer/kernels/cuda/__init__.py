@@ -61,7 +61,6 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
         },
         ambient=autocast.ambient,
         caveat=_caveat,
-        estimated_ops=recurrent.ESTIMATED_OPS,
     )
 
 

@@ -146,8 +146,6 @@ _MODES = {
 }
 LAYERS = frozenset(_MODES)
 SCRATCH: Rules = dict.fromkeys(("_cudnn_rnn", "_cudnn_rnn_backward"), _scratch)
-#: Unlike a convolution, it has no smaller plan to fall back on if its estimate is too low.
-ESTIMATED_OPS = frozenset({"aten::_cudnn_rnn"})
 
 
 def interceptors(hardware: Hardware) -> Rules:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.torch_internals import Op
@@ -23,13 +24,13 @@ def _lstm_cell(
     proceed: Redispatch, tokens: Tensor, states: list[Tensor], *weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     hidden, memory = states
-    gates = tokens @ weights[0].t(), hidden @ weights[1].t()
+    gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
     hidden, memory, _ = aten._thnn_fused_lstm_cell(*gates, memory, *weights[2:])
     return hidden, memory
 
 
 def _gru_cell(proceed: Redispatch, tokens: Tensor, hidden: Tensor, *weights: Tensor) -> Any:
-    gates = tokens @ weights[0].t(), hidden @ weights[1].t()
+    gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
     return aten._thnn_fused_gru_cell(*gates, hidden, *weights[2:])[0]
 
 
