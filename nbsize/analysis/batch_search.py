@@ -13,24 +13,36 @@ _LARGEST_BATCH = 2**31
 _GROWTH = 16
 #: How many guesses may follow a line before the search starts to guard against slow progress.
 _TRUSTED_GUESSES = 4
+_MOST_PREDICTIONS = 4
 
 
 def largest_batch(trace: Callable[[int], Demand], available: int, smallest: int) -> int:
     """``trace`` is slow, and is expected to remember what it has returned.
 
     Most models make the same allocations at any batch, each growing linearly with it. Two traces
-    then predict all others, and a third confirms the answer. For any other model, every batch that
-    the search asks about is traced.
+    then predict all others, and a third confirms the answer. Some kernels' scratch memory grows in
+    steps, so after a miss the prediction starts again from two traces where it landed. For any
+    other model, every batch that the search asks about is traced.
     """
+
+    def search(demand: Callable[[int], Demand]) -> int:
+        return largest_fitting(
+            lambda batch: demand(batch).capacity_needed(available), available, smallest
+        )
+
     predictor = _Predictor(trace)
-    answer = largest_fitting(
-        lambda batch: predictor.demand(batch).capacity_needed(available), available, smallest
-    )
-    if predictor.confirms(answer):
-        return answer
-    return largest_fitting(
-        lambda batch: trace(batch).capacity_needed(available), available, smallest
-    )
+    answer = search(predictor.demand)
+    for _ in range(_MOST_PREDICTIONS):
+        if predictor.confirms(answer):
+            return answer
+        if not answer or not predictor.start_from(answer):
+            break
+        try:
+            answer = search(predictor.demand)
+        except ValueError:
+            # Memory that grows in steps may not grow at all between two neighbours.
+            break
+    return search(trace)
 
 
 class _Predictor:
@@ -53,6 +65,13 @@ class _Predictor:
                 self._pair = other, batch
         self._traced[batch] = demand
         return demand
+
+    def start_from(self, batch: int) -> bool:
+        """Predict from this batch and the next, if they make the same allocations."""
+        self._pair = batch, batch + 1
+        self._traced |= {item: self._trace(item) for item in self._pair}
+        pairs = _paired(self._traced[batch], self._traced[batch + 1])
+        return all(one.has_same_timing(other) for one, other in pairs)
 
     def confirms(self, answer: int) -> bool:
         """Whether the answer rests on traces alone, or one more trace is as predicted."""

@@ -78,9 +78,16 @@ def test_the_next_batch_is_the_first_not_to_fit(run, device):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_model_that_grows_linearly_is_traced_three_times(device, traced_shapes):
-    model = nn.Sequential(nn.Linear(256, 4096), nn.Tanh())
+    model = nn.Sequential(nn.Linear(256, 4096, bias=False), nn.Tanh())
     assert nbsize.max_batch_size(model, input_size=(1, 256), memory="8GiB", device=device) > 10_000
     assert len(traced_shapes) == 3
+
+
+def test_scratch_that_grows_in_steps_takes_a_few_more_traces(traced_shapes):
+    """On CUDA the sum for a bias's gradient has a buffer that grows with every 1,024 rows."""
+    model = nn.Sequential(nn.Linear(256, 4096), nn.Tanh())
+    assert nbsize.max_batch_size(model, input_size=(1, 256), memory="8GiB", device="cuda") > 10_000
+    assert len(traced_shapes) <= 10
 
 
 def test_a_new_card_is_one_record(monkeypatch):
