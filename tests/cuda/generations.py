@@ -29,6 +29,6 @@ def meta(*shape, dtype=torch.float32):
 
 def scratch(op, *args, card="sm80", **kwargs):
     """Of an op, or of the aten op of this name, on meta tensors."""
-    rules = rules_for(GENERATIONS[card], None, lambda note: None)
+    rules = rules_for(GENERATIONS[card], lambda note: None)
     op = torch_internals.find_op(op) if isinstance(op, str) else op
     return rules.scratch_bytes(op, rules.run_kernel(op, args, kwargs), args, kwargs)
