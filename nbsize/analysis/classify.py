@@ -64,6 +64,8 @@ class Footprint:
     history: Schedule | None = None
     #: With a GPU, what is in host memory when that is at its highest.
     at_host_peak: list[Lifetime] = field(default_factory=list)
+    #: Whether a stretch of the run was skipped, which the allocator would have seen.
+    is_abridged: bool = False
 
     @functools.cached_property
     def schedule(self) -> Schedule:
@@ -101,7 +103,7 @@ def classify(trace: Trace) -> Footprint:
     hosted = [item for item in reader.lifetimes.values() if item.is_on_host]
     at_host_peak = list(compress(hosted, _schedule(hosted).alive_at_peak()))
     if not rounds:
-        return Footprint(reader.on_device(), ops, None, at_host_peak)
+        return Footprint(reader.on_device(), ops, None, at_host_peak, bool(trace.skipped))
     rounds.append(reader.on_device())
     highest = max(reversed(rounds), key=lambda lifetimes: _schedule(lifetimes).peak_bytes())
     history = [item for item in reader.history if not item.is_on_host]

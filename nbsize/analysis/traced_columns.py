@@ -75,10 +75,11 @@ def gpu_columns(
 ) -> Columns:
     available = None if budget is None else budget - hardware.context_bytes
     overhead = Demand.of(name, footprint, hardware).overhead(available)
+    is_cache_known = not footprint.is_abridged or hardware.allocator.is_expandable
     return {
         f"{name}_workspace_bytes": Counter({schema.ROOT: overhead.workspace}),
         f"{name}_slack_bytes": Counter({schema.ROOT: overhead.slack}),
-        f"{name}_cached_bytes": Counter({schema.ROOT: overhead.cached}),
+        f"{name}_cached_bytes": Counter({schema.ROOT: overhead.cached}) if is_cache_known else {},
     }
 
 

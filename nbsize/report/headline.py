@@ -1,5 +1,6 @@
 """The figures that both the text summary and the explorer's header give for a whole frame."""
 
+import sys
 from typing import NamedTuple
 
 import pandas as pd
@@ -41,11 +42,11 @@ def card_memory(frame: pd.DataFrame) -> int | None:
 
 def hangs_on_the_allocator(frame: pd.DataFrame, budget: int) -> bool:
     """Whether a pass could fit only if the allocator gave memory back. That takes a replay."""
+    rows = [row.fillna(sys.maxsize) for _, row in known_peaks(frame).values()]
     return any(
-        "reserved_bytes" in row
-        and pd.notna(row["required_bytes"])
-        and row["peak_bytes"] <= budget - row["context_bytes"] < row["reserved_bytes"]
-        for _, row in known_peaks(frame).values()
+        row["peak_bytes"] <= budget - row["context_bytes"] < row["reserved_bytes"]
+        for row in rows
+        if "reserved_bytes" in row
     )
 
 

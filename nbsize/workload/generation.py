@@ -26,9 +26,10 @@ _FIRST_TOKENS = 2
 #: The second takes those two again, uncounted, and then the last.
 _LAST_TOKENS = _FIRST_TOKENS + 1
 
-SKIPPED = (
-    "Only the prompt and the last token were traced. A cache that grows with each token also "
-    "fragments the allocator, which expandable segments would prevent."
+SKIPPED = "Only the prompt and the last token were traced, since memory only grows between them."
+STALE_SEGMENTS = (
+    "reserved_bytes is unknown: a growing cache leaves old segments behind until the card is full. "
+    "They are given back when needed, and expandable segments prevent it."
 )
 UNCOMPILED_CACHE = "transformers would compile the steps of a static cache, which is not modelled."
 
@@ -52,10 +53,11 @@ def generation(example: Example, options: Options) -> tuple[Workload, Example]:
 def _generate(run: Run) -> Any:
     run.backend.start_step()
     args, kwargs = run.inputs()
-    generator = generator_in(run.twin)
+    model: Any = run.twin
+    generator = generator_in(model)
     with torch.no_grad(), run.autocast(), run.backend.calling_model("generate()"):
         if generator is None:
-            return run.twin.generate(*args, **kwargs, **run.state)
+            return model.generate(*args, **kwargs, **run.state)
         call = GenerateCall(generator, args, kwargs, run.state)
         return _Generation(run, generator, call).to_the_end()
 
@@ -97,6 +99,8 @@ class _Generation:
         is_recurrent = 0 < sizes[0] == sizes[-1] and decoder_cache.is_recurrent(self._caches)
         self._caches = []
         backend.assume(SKIPPED)
+        if backend.hardware.is_gpu and not backend.hardware.allocator.is_expandable:
+            backend.assume(STALE_SEGMENTS)
         backend.start_skipping()
         longer = call.lengthened(0 if is_recurrent else skipped, self._first_length - 1)
         rows, vocabulary = self._scores_shape
@@ -126,7 +130,8 @@ class _Generation:
             return ids.new_zeros(len(ids), dtype=torch.bool)
 
         ours = {"max_new_tokens": tokens, "stopping_criteria": [never_stop]}
-        return self._run.twin.generate(**self._call.keywords | (changed or {}) | ours)
+        model: Any = self._run.twin
+        return model.generate(**self._call.keywords | (changed or {}) | ours)
 
     def _note_output(self, module: Any, args: Any, output: Any) -> None:
         self._caches = [item for key, item in members(output) if decoder_cache.is_cache(key, item)]

@@ -11,6 +11,7 @@ from nbsize.inputs.lengths import length_dim
 from nbsize.libraries.transformers.length_limits import longest_prompt
 from nbsize.options.declared import Options
 from nbsize.records.errors import TraceError
+from nbsize.records.inventory import Shape
 from nbsize.workload.fitting import Budget, Trials
 from nbsize.workload.session import Session
 
@@ -38,7 +39,7 @@ def with_a_length(session: Session, options: Options) -> tuple[Options, int]:
     if main is None or (example.origin and main.dtype.is_floating_point):
         raise ValueError(_NEEDS_A_LENGTH)
     if example.origin:
-        sizes = {0: tuple(main.shape)}
+        sizes: dict[int | str, Shape] = {0: tuple(main.shape)}
         options = dataclasses.replace(options, input_size=sizes, dtypes=[main.dtype])
     return options, main.shape[length_dim(options.batch_dim)]
 

@@ -80,6 +80,17 @@ def test_qwen3s_cache_takes_144_kib_a_token():
     # The last token is never fed back, so it is not in the cache.
     assert frame["kv_cache_bytes"].sum() == (100 + 30_000 - 1) * 144 * KIB
     assert "Only the prompt and the last token" in notes_of(frame)["assumptions"]
+    peak = frame.size_report.peak().loc["inference"]
+    assert peak.isna()[["reserved_bytes", "required_bytes"]].tolist() == [True, False]
+
+
+def test_an_offloaded_cache_is_on_the_host():
+    keywords = {"max_new_tokens": 1_000, "cache_implementation": "offloaded"}
+    model = models.llama(num_hidden_layers=8)
+    frame = nbsize.frame(model, prompt(1), generate=keywords, mode="eval", device="T4")
+    # A layer's keys and values have 1 KiB a token. At most two layers are on the GPU at a time.
+    assert 6 <= frame["host_peak_bytes"].sum() / (1_007 * KIB) <= 8
+    assert frame["kv_cache_bytes"].sum() <= 2 * 1_007 * KIB
 
 
 def test_a_sliding_cache_stops_growing():
