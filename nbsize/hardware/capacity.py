@@ -41,7 +41,7 @@ class Replays:
         ]
         if settings.is_expandable:
             makers = [functools.partial(ExpandableAllocator, settings)]
-        self._runs = [_Run(requests, make, live) for make in makers]
+        self._runs = [_Replayer(requests, make, live) for make in makers]
 
     @property
     def unhurried(self) -> int:
@@ -64,7 +64,7 @@ class Replays:
         return max((run.search(budget + 1, deciding) for run in failing), default=least)
 
 
-class _Run:
+class _Replayer:
     def __init__(
         self, requests: Sequence[Request], make: Callable[[int], CachingAllocator], live: int
     ) -> None:

@@ -301,7 +301,12 @@ def _made_of(
     elif result.storage < len(given):
         depth = getattr(given[result.storage], "view_depth", 0) + 1
         cls = Phantom if depth < LONGEST_CHAIN else LongView
-        made = phantom_over(storages[result.storage], result.layout, cls)
+        if torch.is_inference_mode_enabled() and not given[result.storage].is_inference():
+            # A view shares its base's count of writes, which an inference tensor cannot have.
+            with torch.inference_mode(False):
+                made = phantom_over(storages[result.storage], result.layout, cls)
+        else:
+            made = phantom_over(storages[result.storage], result.layout, cls)
         made.view_depth = depth
     else:
         made = phantom_over(storages[result.storage], result.layout)

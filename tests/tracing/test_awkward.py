@@ -309,3 +309,9 @@ def test_weights_that_the_model_does_not_register_are_in_the_peaks():
     assert frame["weight_bytes"].sum() == 8 * 256 * F32
     assert frame.size_report.peak().loc["inference", "weight_bytes"] == (8 + 128) * 256 * F32
     assert "does not register" in notes_of(frame)["assumptions"]
+
+
+def test_a_view_of_an_ordinary_tensor_under_inference_mode():
+    run = torch.inference_mode()(lambda m, x: x.t()[:4] * m.fc.weight[0, 0])
+    frame = nbsize.frame(Net(run, fc=nn.Linear(8, 4)), torch.rand(2, 8), mode="eval")
+    assert frame["activation_bytes"].sum() == 4 * 2 * F32
