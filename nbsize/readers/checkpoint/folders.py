@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from nbsize.libraries import hub
 from nbsize.readers.checkpoint.file_contents import FileContents, unreadable
 from nbsize.readers.checkpoint.formats import head_of, is_json, read_file, reader_for
 from nbsize.readers.checkpoint.shards import SHARD_NAME, read_index, read_numbered
@@ -30,9 +31,13 @@ _NOT_WEIGHTS = (*_OPTIMIZER_NAMES, "scheduler.pt", "rng_state.pth", "training_ar
 _MOST_NAMES_QUOTED = 4
 
 
-def read_path(path: Path) -> FileContents:
+def check_exists(path: Path) -> None:
     if not path.exists():
         raise FileNotFoundError(f"Cannot read {path}: {_why_missing(path)}")
+
+
+def read_path(path: Path) -> FileContents:
+    check_exists(path)
     contents = _read_folder(path) if path.is_dir() else _read_file_or_index(path)
     if not (contents.weights or contents.optimizer or contents.other):
         raise unreadable(path, "it holds no tensors.")
@@ -47,7 +52,7 @@ def _why_missing(path: Path) -> str:
     if path.is_symlink():
         return f"it is a link to {os.readlink(path)}, which does not exist."
     beside = os.listdir(path.parent) if path.parent.is_dir() else []
-    return f"there is no such file or folder.{suggestion(path.name, beside)}"
+    return f"there is no such file or folder.{suggestion(path.name, beside)}{hub.hint(str(path))}"
 
 
 def _read_file_or_index(path: Path) -> FileContents:
@@ -61,6 +66,8 @@ def _read_folder(folder: Path) -> FileContents:
     if not files:
         inner = [f"{part.name}/" for part in _components(folder)]
         hint = f" Try {_quoted(inner)}." if inner else ""
+        if (folder / "config.json").is_file():
+            hint += f" For the model that its config describes, pass {folder / 'config.json'}."
         raise unreadable(folder, f"the folder has no safetensors or torch.save file.{hint}")
     if len(files) > 1:
         names = _quoted([file.name for file in files])
