@@ -52,6 +52,10 @@ class Source:
         """Raises for an option that does not apply."""
         return options
 
+    def assumptions(self, options: Options) -> dict[str, float]:
+        """Notes on where the model came from, with the bytes by which each could move the peak."""
+        return {}
+
     def adapt_inputs(self, inputs: Any) -> Any:
         return inputs
 

@@ -141,7 +141,8 @@ class Session:
                 inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
                 inventory = stock.with_packed_sizes(inventory, new_backend)
         changes = [_describe_changes(list(self._changed))] if self._changed else []
-        return Sizing(inventory, passes, options, hardware, changes)
+        origin = self.source.assumptions(options)
+        return Sizing(inventory, passes, options, hardware, changes, origin)
 
 
 def _note_change(changed: dict[str, bool], name: str) -> None:

@@ -29,6 +29,8 @@ class Sizing:
     hardware: Hardware
     #: Sentences on what the run has changed of the user's.
     changes: list[str]
+    #: The source's notes on where the model came from, in the form of ``assumptions``.
+    origin: dict[str, float]
 
     @functools.cached_property
     def footprints(self) -> dict[PassName, Footprint]:
@@ -49,7 +51,7 @@ class Sizing:
     @functools.cached_property
     def assumptions(self) -> dict[str, float]:
         """Each sentence of the notes, with the bytes by which it could raise the peak."""
-        found = stand_ins.of_input(self.passes)
+        found = self.origin | stand_ins.of_input(self.passes)
         for traced in self.passes.traced.values():
             found |= traced.trace.assumptions
         for footprint in self.footprints.values():
