@@ -10,10 +10,10 @@ import pandas as pd
 from nbsize.analysis.model_frames import layer_frame, tensor_frame
 from nbsize.analysis.weight_columns import total
 from nbsize.readers.checkpoint import read_checkpoint
+from nbsize.readers.checkpoint.folders import check_exists
+from nbsize.readers.configs.locations import FilePath, is_to_be_built
 from nbsize.records import notes
 from nbsize.records.inventory import Inventory
-
-FilePath = str | os.PathLike[str]
 
 
 def checkpoint_layers(path: FilePath) -> pd.DataFrame:
@@ -34,13 +34,15 @@ def checkpoint_tensors(path: FilePath) -> pd.DataFrame:
     return _annotated(tensor_frame(inventory), path, inventory)
 
 
-def refuse_tracing(
-    path: FilePath,
+def as_checkpoint(
+    model: object,
     inputs: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None,
     options: Mapping[str, Any],
-) -> None:
-    """Raise if the call has any argument that only a trace could use."""
+) -> FilePath | None:
+    """The path, if the call is about files. Raises if it has arguments that only a trace uses."""
+    if not isinstance(model, str | os.PathLike):
+        return None
     given = []
     if inputs:
         given.append("example inputs")
@@ -51,12 +53,16 @@ def refuse_tracing(
         for name, value in options.items()
         if value is not None and not (name == "mode" and value == "weights")
     ]
+    if is_to_be_built(model, is_traced=bool(given)):
+        return None
     if given:
+        check_exists(Path(os.path.expanduser(model)))
         raise TypeError(
-            f"{os.fspath(path)} is a checkpoint, which has no forward to trace, so it takes no "
-            f"{' or '.join(given)}. Build the model, on the meta device if it is large, and size "
-            "that."
+            f"{os.fspath(model)} is a checkpoint, which has no forward to trace, so it takes no "
+            f"{' or '.join(given)}. Pass the model's config.json, or build the model, on the meta "
+            "device if it is large, and size that."
         )
+    return model
 
 
 def _annotated(frame: pd.DataFrame, path: FilePath, inventory: Inventory) -> pd.DataFrame:

@@ -1,14 +1,13 @@
 """``nbsize.frame`` and ``nbsize.tensors``."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
 from nbsize.analysis.model_frames import tensor_frame
-from nbsize.api.checkpoint import checkpoint_layers, checkpoint_tensors, refuse_tracing
+from nbsize.api.checkpoint import as_checkpoint, checkpoint_layers, checkpoint_tensors
 
 
 def frame(
@@ -21,9 +20,11 @@ def frame(
     ``df.size_report.notes()`` says why, along with what was assumed.
 
     Args:
-        model: A ``torch.nn.Module`` on any device, ``meta`` included; a Keras 3 model; or the
-            path of a safetensors or ``torch.save`` file, a shard index or a model's folder. A
-            checkpoint takes no inputs or options, and its weights are never read.
+        model: A ``torch.nn.Module`` on any device, ``meta`` included; a Keras 3 model; or a
+            pipeline. Or a config, the path of a ``config.json`` or ``"hf://org/name"``, from
+            which the model is built without weights. Or a checkpoint: the path of a safetensors
+            or ``torch.save`` file or a shard index, which takes no inputs or options. A model's
+            folder means its checkpoint, or with inputs or options its config.
         *inputs: Example inputs. With none, the model's declared input or a guess is used.
         kwargs: Keyword arguments for the model's forward.
         **options: Such as ``input_size``, ``batch_size``, ``device``, ``precision`` and
@@ -44,9 +45,8 @@ def frame_within(
     **options: Any,
 ) -> pd.DataFrame:
     """``frame``, whose ``required_bytes`` can be held against this budget."""
-    if isinstance(model, str | os.PathLike):
-        refuse_tracing(model, inputs, kwargs, options)
-        return checkpoint_layers(model)
+    if (path := as_checkpoint(model, inputs, kwargs, options)) is not None:
+        return checkpoint_layers(path)
     # Imported here, so that sizing a checkpoint does not wait for torch.
     from nbsize.options.declared import parse_options
     from nbsize.workload.session import Session
@@ -63,9 +63,8 @@ def tensors(
     It takes the arguments of ``frame``. ``precision`` applies, and inputs are only used to give
     lazy layers their shapes.
     """
-    if isinstance(model, str | os.PathLike):
-        refuse_tracing(model, inputs, kwargs, options)
-        return checkpoint_tensors(model)
+    if (path := as_checkpoint(model, inputs, kwargs, options)) is not None:
+        return checkpoint_tensors(path)
     from nbsize.options.declared import parse_options
     from nbsize.workload.session import Session
 

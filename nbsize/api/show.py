@@ -1,11 +1,11 @@
 """``nbsize.show``: the explorer for a model, a checkpoint or a frame."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
 
+from nbsize.api.checkpoint import as_checkpoint
 from nbsize.options.declared import OPTIONS
 from nbsize.records.errors import suggestion
 from nbsize.records.units import parse_bytes
@@ -43,8 +43,13 @@ def _show_traced(
         return frame_within(budget, model, inputs, **chosen), tensors(model, *inputs, **chosen)
 
     _refuse_misspelt_settings(name for name in options if not suggestion(name, OPTIONS))
+    is_traced = as_checkpoint(model, inputs, None, options) is None
+    if is_traced:
+        from nbsize.workload.models import built_once
+
+        model = built_once(model)
     explorer = Explorer(*trace(options, settings.get("memory")), **settings)
-    if not isinstance(model, str | os.PathLike):
+    if is_traced:
         explorer.controls = Controls(explorer, trace, options)
     return explorer
 

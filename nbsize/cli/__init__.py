@@ -17,7 +17,7 @@ __all__ = ["main"]
 
 _INTERRUPTED = 130
 #: What nbsize raises for bad input, with a message that needs no class name in front.
-_EXPECTED = (ValueError, TypeError, OSError, nbsize.TraceError)
+_EXPECTED = (ValueError, TypeError, OSError, ImportError, nbsize.TraceError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,8 +46,9 @@ def _run(arguments: argparse.Namespace) -> None:
     make_frame = nbsize.tensors if arguments.tensors else nbsize.frame
     # What a model prints must not end up in a CSV on standard output.
     with contextlib.redirect_stdout(sys.stderr):
-        target = load_target(arguments.target, meta=arguments.meta)
-        frame = make_frame(target, **trace_options(arguments))
+        options = trace_options(arguments)
+        target = load_target(arguments.target, meta=arguments.meta, is_traced=bool(options))
+        frame = make_frame(target, **options)
     for kind, path in files.items():
         outputs.write(frame, kind, path)
     if arguments.ncdu:

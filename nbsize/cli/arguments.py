@@ -13,6 +13,7 @@ _FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 _EXAMPLES = """\
 examples:
   nbsize model.safetensors --depth 2
+  nbsize hf://openai-community/gpt2 --input-size 8,1024 --device T4
   nbsize torchvision.models:resnet50 --input-size 32,3,224,224
   nbsize train.py:build_model --meta --html report.html
   nbsize last.ckpt --tensors --ncdu"""
@@ -35,8 +36,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a checkpoint's file or folder, or module:name or file.py:name for a model or a "
-        "function that returns one",
+        help="a checkpoint, a model's folder, a config.json, hf://org/name, or module:name or "
+        "file.py:name for a model or a function that returns one",
     )
     parser.add_argument("--tensors", action="store_true", help="a row per tensor, not per layer")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")

@@ -12,19 +12,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nbsize.libraries import hub
+from nbsize.readers.configs.locations import is_to_be_built
 from nbsize.records.errors import one_line, suggestion
 
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _REFERENCE = re.compile(rf"(?P<module>.+\.py|{_NAME}):(?P<attribute>{_NAME})")
 
 
-def load_target(target: str, *, meta: bool) -> object:
-    """A file that exists is always a checkpoint, so that naming one never runs code."""
+def load_target(target: str, *, meta: bool, is_traced: bool) -> object:
+    """A file that exists is always data, so that naming one never runs code."""
     reference = None if os.path.lexists(target) else _REFERENCE.fullmatch(target)
     if reference is None:
-        if target.endswith(".py"):
+        if target.endswith(".py") and not target.startswith(hub.PREFIX):
             raise ValueError(f"Name the model in {target}, as in {target}:build_model.")
-        if meta:
+        # A config's model is built on meta in any case.
+        if meta and not is_to_be_built(target, is_traced=is_traced):
             raise ValueError(f"--meta applies to module:name, and {target} is a checkpoint.")
         return target
     with _blaming(f"Importing {reference['module']}"):

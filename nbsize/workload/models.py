@@ -1,6 +1,5 @@
 """Telling what kind of model a user has passed, or what they meant to pass."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,19 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries.keras.internals import is_layer
 from nbsize.libraries.keras.keras_source import KerasSource
+from nbsize.readers.configs.building import is_description
 from nbsize.readers.source import Source
+from nbsize.workload.described import described_source
+from nbsize.workload.pipelines import PipelineModule, PipelineSource
+
+_PIPELINES = (
+    ("transformers", "Pipeline"),
+    ("diffusers", "DiffusionPipeline"),
+    ("diffusers", "ModularPipeline"),
+)
 
 
 class _Models(nn.Module):
@@ -20,22 +29,36 @@ class _Models(nn.Module):
 _Models.__name__ = "dict"
 
 
-def as_given(model: nn.Module) -> nn.Module | dict[str, nn.Module]:
+def as_given(model: nn.Module) -> Any:
     """A model or its twin, in the form in which the user passed it."""
-    return dict(torch_internals.own_children(model)) if isinstance(model, _Models) else model
+    if isinstance(model, PipelineModule) and model.pipeline is not None:
+        return model.pipeline
+    is_several = isinstance(model, _Models | PipelineModule)
+    return dict(torch_internals.own_children(model)) if is_several else model
 
 
 def is_model(value: object) -> bool:
-    return isinstance(value, nn.Module) or is_layer(value)
+    return isinstance(value, nn.Module) or is_layer(value) or _is_pipeline(value)
 
 
-def source_of(model: object) -> Source:
+def built_once(model: object) -> object:
+    """For several sessions on one model, so that each does not build it from its config again."""
+    return source_of(model) if is_description(model) else model
+
+
+def source_of(model: Any) -> Source:
+    if isinstance(model, Source):
+        return model
+    if is_description(model):
+        return described_source(model)
+    if descends_from(model, "transformers", "Pipeline"):
+        return source_of(model.model)
+    if _is_pipeline(model):
+        return PipelineSource.of_object(model)
     if is_layer(model):
         return KerasSource(model)
     if isinstance(model, Mapping) and any(isinstance(item, nn.Module) for item in model.values()):
         return _dict_source(model)
-    if isinstance(model, str | os.PathLike):
-        raise TypeError(f"This needs a model to trace, and {model} is a path.")
     if isinstance(model, nn.Module):
         if not torch_internals.is_initialised(model):
             raise TypeError(f"{type(model).__name__} has not called super().__init__().")
@@ -48,6 +71,10 @@ def source_of(model: object) -> Source:
     elif isinstance(getattr(model, "model", None), nn.Module):
         hint = " Pass its .model instead."
     raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}.{hint}")
+
+
+def _is_pipeline(value: object) -> bool:
+    return any(descends_from(value, package, name) for package, name in _PIPELINES)
 
 
 def _dict_source(models: Mapping[Any, Any]) -> Source:

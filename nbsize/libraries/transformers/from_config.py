@@ -1,0 +1,179 @@
+"""Builds a transformers model on meta, in the state that ``from_pretrained`` would leave it in."""
+
+import copy
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from nbsize.introspect.patching import diverted
+from nbsize.introspect.tensors import dtype_name
+from nbsize.libraries.built import NEVER_RUNS_CODE, Built, Remarks, blaming_the_config, settle
+from nbsize.libraries.extras import require
+from nbsize.libraries.transformers.model_classes import choose_class
+from nbsize.records.trace import UNBOUNDED
+
+#: The implementations that are plain torch. Any other may load a package or a kernel from the hub.
+_PLAIN = {
+    "attn": (None, "eager", "sdpa"),
+    "experts": (None, "eager", "grouped_mm", "batched_mm"),
+}
+#: Those that the tracer sizes without their packages, and the flag of a class that can use each.
+_FUSED = {r"flash_attention_\d": "_supports_flash_attn", "flex_attention": "_supports_flex_attn"}
+#: Where a config keeps its attention while the model is built. A part may get a copy of its config.
+_SET_ASIDE = "_attention_set_aside"
+
+
+def parse_config(content: Mapping[str, Any], origin: str, model_class: Any = None) -> Any:
+    """The config object for the content of a ``config.json``."""
+    transformers = require("transformers", f"Building the model of {origin}")
+    model_type = str(content.get("model_type", "timm_wrapper"))
+    if model_class is None and model_type not in transformers.CONFIG_MAPPING:
+        if content.get("auto_map"):
+            why = f"{model_type!r} is defined by code in its repository. {NEVER_RUNS_CODE}"
+        else:
+            why = (
+                f"transformers {transformers.__version__} has no model type {model_type!r}. "
+                "A later release may have it."
+            )
+        raise ValueError(f"Cannot build the model of {origin}: {why}")
+    # Only the library's loader brings an old config up to date, and it reads a folder. This one
+    # has no code in it, and the config no key that leads to other files.
+    kept = {key: content[key] for key in content.keys() - {"auto_map", "configuration_files"}}
+    loader = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    with tempfile.TemporaryDirectory(prefix="nbsize-") as folder, blaming_the_config(origin):
+        Path(folder, "config.json").write_text(json.dumps(kept, default=_as_json))
+        config = loader.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = origin
+    if content.get("auto_map"):
+        config.auto_map = content["auto_map"]
+    return config
+
+
+def build_pretrained(
+    config: Any, origin: str, *, model_class: Any = None, task: str | None = None
+) -> Built:
+    transformers = require("transformers", f"Building the model of {origin}")
+    config = copy.deepcopy(config)
+    remarks: Remarks = {}
+    if model_class is None:
+        model_class, remarks = choose_class(transformers, config, origin, task)
+    parts = list(_parts(config, transformers.PretrainedConfig))
+    quantizations = [vars(part).pop("quantization_config", None) for part in parts]
+    quantization = next(filter(None, quantizations), None)
+    stated = next(filter(None, (part.dtype for part in parts)), None)
+    with blaming_the_config(origin):
+        dtype = getattr(torch, stated) if isinstance(stated, str) else stated or torch.float32
+        for part in parts:
+            remarks |= _make_plain(part)
+        with _offline_on_meta():
+            model = model_class._from_config(config, dtype=dtype)
+        _keep_in_float32(model, dtype)
+        remarks |= _restore_attention(model, transformers.PreTrainedModel)
+    note = f"Built {model_class.__name__} in {dtype_name(dtype)} from {origin}, without weights."
+    if stated is None:
+        note += " The config names no dtype."
+    if quantization is not None and not isinstance(quantization, Mapping):
+        quantization = quantization.to_dict()
+    return Built(model, {note: 0} | remarks, quantization and dict(quantization))
+
+
+def set_generation_config(
+    model: Any, saved: dict[str, Any] | None, config: Mapping[str, Any], origin: str
+) -> None:
+    """Without a file of their own, the settings are among the keys of an old ``config.json``."""
+    kind = type(model.generation_config)
+    with blaming_the_config(origin):
+        if saved is not None:
+            model.generation_config = kind.from_dict(saved)
+        elif kind.__name__ == "GenerationConfig":
+            model.generation_config = kind.from_model_config(copy.deepcopy(dict(config)))
+
+
+def _as_json(value: Any) -> Any:
+    return dtype_name(value) if isinstance(value, torch.dtype) else value.to_dict()
+
+
+def _parts(config: Any, kind: type) -> Iterator[Any]:
+    yield config
+    for value in list(vars(config).values()):
+        if isinstance(value, kind):
+            yield from _parts(value, kind)
+
+
+def _make_plain(config: Any) -> Remarks:
+    """Take out of one config whatever would load code or weights."""
+    remarks: Remarks = {}
+    vars(config).pop("auto_map", None)
+    if isinstance(timm_arguments := getattr(config, "model_args", None), dict):
+        timm_arguments.pop("checkpoint_path", None)
+    for kind, plain in _PLAIN.items():
+        attribute = f"_{kind}_implementation_internal"
+        if (named := getattr(config, attribute, None)) in plain:
+            continue
+        setattr(config, attribute, None)
+        if kind == "attn" and any(re.fullmatch(pattern, str(named)) for pattern in _FUSED):
+            setattr(config, _SET_ASIDE, named)
+        else:
+            note = f"The config names {named}, which was not loaded. The default stands in for it."
+            remarks[note] = UNBOUNDED
+    return remarks
+
+
+def _restore_attention(model: Any, pretrained: Any) -> Remarks:
+    remarks: Remarks = {}
+    for module in model.modules():
+        if not isinstance(module, pretrained):
+            continue
+        if (named := vars(module.config).pop(_SET_ASIDE, None)) is None:
+            continue
+        flag = next(flag for pattern, flag in _FUSED.items() if re.fullmatch(pattern, named))
+        # An older model picks the class of its attention layers as it is built.
+        if getattr(module, flag, False) and module._can_set_attn_implementation():
+            module.config._attn_implementation_internal = named
+        else:
+            note = (
+                f"The config names {named}, which {type(module).__name__} cannot be switched to. "
+                f"It is sized with {module.config._attn_implementation} attention."
+            )
+            remarks[note] = UNBOUNDED
+    return remarks
+
+
+@contextmanager
+def _offline_on_meta() -> Iterator[None]:
+    with ExitStack() as stack:
+        # A few models fetch a kernel as they are built, and do without it if that fails.
+        kernels = sys.modules.get("transformers.integrations.hub_kernels")
+        if hasattr(kernels, "get_kernel"):
+            stack.enter_context(diverted(kernels, "get_kernel", _refuse_kernel))
+        # Drop-path rates are read from a `linspace`, which needs values.
+        stack.enter_context(diverted(torch, "linspace", _with_values))
+        stack.enter_context(torch.device("meta"))
+        yield
+
+
+def _refuse_kernel(original: Any, name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise FileNotFoundError(f"nbsize loads no kernel from the hub, such as {name}.")
+
+
+def _with_values(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{"device": "cpu"} | kwargs)
+
+
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """``from_pretrained`` does this as it loads, so only to the tensors that a checkpoint has."""
+    patterns: list[str] = []
+    if dtype == torch.float16:
+        patterns += model._keep_in_fp32_modules or ()
+    if dtype in (torch.float16, torch.bfloat16):
+        patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    kept = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+    saved = set(model.state_dict()) if patterns else set()
+    settle(model, lambda name: name in saved and kept.search(name))

@@ -1,0 +1,126 @@
+"""From a config, or the place where one is, to a model on meta. Only JSON files are read."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from nbsize.introspect.ancestry import descends_from
+from nbsize.libraries import diffusers_configs
+from nbsize.libraries.built import Built, Remarks
+from nbsize.libraries.transformers import from_config
+from nbsize.readers.configs.locations import CONFIG_KEYS, MODEL, Location, locate
+
+#: The modules of sentence-transformers that the model's own config covers, or that are weightless.
+_PLAIN_SENTENCE_MODULES = ("Transformer", "Pooling", "Normalize")
+
+#: Components that have no weights, whatever their class.
+_WEIGHTLESS = ("scheduler", "tokenizer", "feature_extractor", "image_processor")
+
+#: A pipeline's class, and its models by name.
+Components = tuple[str, dict[str, Built]]
+
+
+def is_description(value: object) -> bool:
+    if isinstance(value, Mapping):
+        has_models = any(isinstance(item, nn.Module) for item in value.values())
+        is_config = descends_from(value, "diffusers") or not CONFIG_KEYS.isdisjoint(value)
+        return is_config and not has_models
+    return isinstance(value, str | os.PathLike) or _is_config_object(value)
+
+
+def build(description: Any) -> Built | Components:
+    if _is_config_object(description):
+        return from_config.build_pretrained(description, f"a {type(description).__name__}")
+    if isinstance(description, Mapping):
+        return _from_content(description, "a dict", None)
+    location, files = locate(description)
+    file, content = location.read_first(*files)
+    return _from_content(content, location.name(file), location)
+
+
+def _is_config_object(value: object) -> bool:
+    return descends_from(value, "transformers", "PreTrainedConfig") or descends_from(
+        value, "transformers", "PretrainedConfig"
+    )
+
+
+def _from_content(
+    content: Mapping[str, Any], origin: str, location: Location | None
+) -> Built | Components:
+    if not diffusers_configs.is_pipeline_index(content):
+        return _model(content, origin, location)
+    if location is None:
+        raise ValueError("A pipeline's config does not describe its models. Pass the pipeline.")
+    return _pipeline(content, origin, location)
+
+
+def _model(
+    content: Mapping[str, Any], origin: str, location: Location | None, task: str | None = None
+) -> Built:
+    if "_class_name" in content:
+        return diffusers_configs.build_diffuser(content, origin)
+    if "model_type" not in content and "pretrained_cfg" not in content:
+        raise ValueError(
+            f"Cannot build the model of {origin}: it has neither transformers' model_type nor "
+            "diffusers' _class_name."
+        )
+    config = from_config.parse_config(content, origin)
+    built = from_config.build_pretrained(config, origin, task=task)
+    model: Any = built.module
+    if model.can_generate():
+        saved = location.read("generation_config.json") if location else None
+        from_config.set_generation_config(model, saved, content, origin)
+    if location:
+        built.remarks |= _remarks_on_folder(location)
+    return built
+
+
+def _remarks_on_folder(location: Location) -> Remarks:
+    remarks: Remarks = {}
+    listed = [item for item in location.read("modules.json", list) or () if isinstance(item, dict)]
+    kinds = [str(item.get("type")).rpartition(".")[2] for item in listed]
+    if others := [kind for kind in kinds if kind not in _PLAIN_SENTENCE_MODULES]:
+        note = (
+            f"modules.json adds {', '.join(others)} for sentence-transformers, which is left out. "
+            "To include it, size the SentenceTransformer."
+        )
+        remarks[note] = 0
+    if location.failure:
+        remarks["The hub gave no answer, so only the files in the local cache were read."] = 0
+    return remarks
+
+
+def _pipeline(index: Mapping[str, Any], origin: str, location: Location) -> Components:
+    components = {}
+    for name, (library, class_name) in diffusers_configs.listed_components(index).items():
+        folder = location.inside(name)
+        found: Any = diffusers_configs.component_class(library, class_name, origin)
+        if found is None:
+            # Schedulers, tokenizers and processors have no file of this name, and no weights.
+            if folder.read(MODEL) is not None:
+                why = diffusers_configs.lacks(library, class_name)
+                raise ValueError(f"Cannot build the {name} of {origin}: {why}")
+            if folder.failure and not name.startswith(_WEIGHTLESS):
+                raise folder.failure
+        elif issubclass(found, nn.Module):
+            components[name] = _component(found, folder, location)
+    if not components:
+        raise ValueError(f"Cannot build the pipeline of {origin}: it lists no torch model.")
+    class_name = index["_class_name"]
+    return str(class_name[-1] if isinstance(class_name, list) else class_name), components
+
+
+def _component(model_class: Any, folder: Location, root: Location) -> Built:
+    content = folder.read(MODEL)
+    # The earliest pipelines have their only model beside the index.
+    if content is None and (root.read(MODEL) or {}).get("_class_name") == model_class.__name__:
+        folder = root
+    if content is None:
+        _, content = folder.read_first(MODEL)
+    origin = folder.name(MODEL)
+    if not hasattr(model_class, "config_class"):
+        return diffusers_configs.build_diffuser(content, origin, model_class)
+    config = from_config.parse_config(content, origin, model_class)
+    return from_config.build_pretrained(config, origin, model_class=model_class)
