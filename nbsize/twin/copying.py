@@ -85,7 +85,12 @@ class Copier:
         self._aliases[id(value)] = same
 
     def copies_of(self, cls: type[_Copy]) -> list[_Copy]:
-        return [copy for copy, _ in self._copies.values() if issubclass(type(copy), cls)]
+        found = (copy for copy, _ in self._copies.values() if issubclass(type(copy), cls))
+        return list({id(copy): copy for copy in found}.values())
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each original that is not shared, with its copy."""
+        return [(value, copy) for copy, value in self._copies.values() if copy is not value]
 
     def copy_anew(self, value: Any) -> Any:
         """Copy even those of its tensors and containers that have been copied before."""
@@ -127,6 +132,8 @@ class Copier:
         return self._copies.setdefault(id(value), (copy, value))[0]
 
     def _create(self, value: Any) -> Any:
+        if id(value) in self._aliases:
+            return self._copy(self._aliases[id(value)])
         kind = type(value)
         if issubclass(kind, nn.Module) and not issubclass(kind, _NOT_PLAIN_MODULES):
             # By far the commonest object, so it is spared the questions below.
@@ -136,8 +143,6 @@ class Copier:
         if kind in _WEAK_TYPES:
             return self._weak(value)
         if isinstance(value, torch.Tensor):
-            if id(value) in self._aliases:
-                return self._copy(self._aliases[id(value)])
             copy = self._makers[torch.Tensor](value)
             return value if copy is value else self._later(value, copy)
         if isinstance(value, torch.jit.ScriptModule):
