@@ -8,19 +8,23 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from nbsize.tracer.op_cache import layout_of, storage_key
 from nbsize.twin.adjusting import rebuilt_wrapper
 
 _META_WEIGHT_SPREAD = 0.02
 
 
-def real_copy(device: str, memo: dict[int, Any], tensor: torch.Tensor) -> torch.Tensor:
+def real_copy(device: str, memo: dict[Any, Any], tensor: torch.Tensor) -> torch.Tensor:
     """Copies made with one ``memo`` share what their originals share."""
     if is_lazy(tensor):
         return copy.deepcopy(tensor)
     if tensor.is_meta:
-        real = filled(tensor, device)
+        key = storage_key(tensor), layout_of(tensor)
+        real: torch.Tensor = memo[key] if key in memo else filled(tensor, device)
+        memo[key] = real
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(real, tensor.requires_grad)
+            # Of its own class, which a quantized weight needs.
+            return real.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
         return real
     if not tensor.is_leaf:
         return tensor.detach().clone()
