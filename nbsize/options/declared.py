@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbsize.hardware.allocator_settings import AllocatorSettings, parse_settings
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import Hardware
-from nbsize.options import parsers
+from nbsize.options import library_configs, parsers
 from nbsize.options.option import Control, Flag, Option, declare
 from nbsize.options.parsers import describe_value
 from nbsize.records.errors import suggestion
@@ -82,6 +82,20 @@ class Options:
             unset="as it is",
         ),
         note=str,
+    )
+    quantize: Any = declare(
+        library_configs.quantize,
+        '`"nf4"`, `"fp4"`, `"int8"`, or a `BitsAndBytesConfig` or its dict: the linear layers '
+        "[as transformers would load them](lora.md)",
+        flag=Flag("load the linear layers as nf4, fp4 or int8", "NAME"),
+        note=library_configs.describe_quantize,
+    )
+    lora: Any = declare(
+        library_configs.lora,
+        "A rank, for [adapters](lora.md) on all linear layers but the head, or a PEFT config or "
+        "its dict. The rest is frozen",
+        flag=Flag("train adapters of this rank, and freeze the rest", "RANK", int),
+        note=library_configs.describe_lora,
     )
     optimizer: Any = declare(
         parsers.optimizer,

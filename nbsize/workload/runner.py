@@ -5,7 +5,7 @@ The backend decides how many rounds it needs to learn the steady state.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -24,6 +24,7 @@ from nbsize.twin.adjusting import cast_weights, disconnect, retie
 from nbsize.twin.copying import Copier, copy_sharing_tensors
 from nbsize.twin.isolation import isolated
 from nbsize.twin.journal import Journal
+from nbsize.workload.regrouping import regroup
 
 _Result = TypeVar("_Result")
 
@@ -38,6 +39,8 @@ class Subject:
 
     model: nn.Module
     others: Mapping[str, nn.Module] = field(default_factory=dict)
+    #: Where it is an altered copy: each object of the user's, with what has taken its place.
+    replacements: Sequence[tuple[Any, Any]] = ()
 
 
 class Backend(ABC):
@@ -191,6 +194,8 @@ def on_twin(subject: Subject, backend: Backend, work: Callable[[list[Node]], _Re
 
 def _make_twin(subject: Subject, backend: Backend) -> list[Node]:
     with _blaming_the_copy("the model"):
+        for original, replacement in subject.replacements:
+            backend.copy.treat_as(original, replacement)
         retie(subject.model, backend.copy, backend.assume)
         twin, others = backend.copy((subject.model, dict(subject.others)))
         nodes = layer_tree(twin, others)
@@ -220,6 +225,8 @@ def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Ba
     with _blaming_the_copy("what the step refers to"):
         state = backend.copy(workload.state)
     optimizers = backend.copy.copies_of(torch.optim.Optimizer)
+    if backend.options.lora is not None or backend.options.quantize is not None:
+        regroup(optimizers, nodes[0].module, backend.assume)
     run = Run(backend, nodes[0].module, nodes, state, args, kwargs, target, optimizers)
     if workload.prepare:
         _take(workload.prepare, run)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +23,7 @@ from nbsize.readers.tree import layer_tree
 from nbsize.records.inventory import Inventory
 from nbsize.tracer.op_cache import OpCache
 from nbsize.twin.apart import run_apart, stop_if_interrupted
-from nbsize.workload import twin_inventory
+from nbsize.workload import twin_inventory, what_if
 from nbsize.workload.attempts import Attempts
 from nbsize.workload.given import GivenInputs
 from nbsize.workload.input_search import InputSearch
@@ -44,11 +44,28 @@ _Result = TypeVar("_Result")
 class _Stock:
     """A subject with its inventory as it is, and as each precision casts it."""
 
-    def __init__(self, source: Source, step: object) -> None:
-        others = {} if step is None else other_models(step, source.module)
-        self.subject = Subject(source.module, others)
-        self.as_it_is = source.read(others)
+    def __init__(self, subject: Subject, as_it_is: Inventory, notes: Sequence[str] = ()) -> None:
+        self.subject = subject
+        self.as_it_is = as_it_is
+        #: On how the subject differs from the user's model.
+        self.notes = notes
         self._by_dtype: dict[torch.dtype | None, Inventory] = {}
+        self._altered: dict[Hashable, _Stock] = {}
+
+    @classmethod
+    def of(cls, source: Source, step: object) -> "_Stock":
+        others = {} if step is None else other_models(step, source.module)
+        return cls(Subject(source.module, others), source.read(others))
+
+    def under(self, options: Options, source: Source, report: Callable[[str], None]) -> "_Stock":
+        """Itself, or the stock of the model as ``quantize`` and ``lora`` alter it."""
+        key = what_if.alteration_key(options)
+        if key is not None and key not in self._altered:
+            what_if.check_alterable(source, self.as_it_is, options)
+            subject, notes = what_if.alter(self.subject, options, report)
+            inventory = twin_inventory.of_altered(subject, self.as_it_is)
+            self._altered[key] = _Stock(subject, inventory, notes)
+        return self._altered.get(key, self)
 
     def inventory(self, dtype: torch.dtype | None, new_backend: _NewBackend) -> Inventory:
         if dtype not in self._by_dtype:
@@ -90,7 +107,8 @@ class Session:
         # Training's second round is the first in which the optimizer's state exists throughout.
         rounds = max(traced.trace.rounds(), 2 if traced.workload.name == "train" else 1)
         backend = RealBackend(sizing.options, sizing.hardware, self._report, rounds)
-        subject = self._stocks[id(sizing.options.step)].subject
+        stock = self._stocks[id(sizing.options.step)]
+        subject = stock.under(sizing.options, self.source, self._report).subject
         self._apart(
             functools.partial(run_workload, traced.workload, subject, traced.example, backend)
         )
@@ -107,7 +125,7 @@ class Session:
     def _size(self, options: Options) -> Sizing:
         options = self.source.adapt_options(options)
         if id(options.step) not in self._stocks:
-            self._stocks[id(options.step)] = _Stock(self.source, options.step)
+            self._stocks[id(options.step)] = _Stock.of(self.source, options.step)
         stock = self._stocks[id(options.step)]
         hardware = _hardware(options, stock.as_it_is)
         options = dataclasses.replace(options, device=hardware)
@@ -115,6 +133,7 @@ class Session:
             check_choice(
                 layer_tree(self.source.module, stock.subject.others), options.checkpointing
             )
+        stock = stock.under(options, self.source, self._report)
         with Progress("Tracing ops") as progress:
 
             def on_progress(ops: int) -> None:
@@ -141,7 +160,8 @@ class Session:
                 inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
                 inventory = stock.with_packed_sizes(inventory, new_backend)
         changes = [_describe_changes(list(self._changed))] if self._changed else []
-        return Sizing(inventory, passes, options, hardware, changes)
+        passes.reasons |= what_if.reasons(options, passes)
+        return Sizing(inventory, passes, options, hardware, [*stock.notes, *changes])
 
 
 def _note_change(changed: dict[str, bool], name: str) -> None:

@@ -27,7 +27,7 @@ class Sizing:
     passes: Passes
     options: Options
     hardware: Hardware
-    #: Sentences on what the run has changed of the user's.
+    #: Sentences on how options have altered the model, and what the run has changed of the user's.
     changes: list[str]
 
     @functools.cached_property

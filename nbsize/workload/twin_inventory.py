@@ -7,6 +7,7 @@ import torch
 from nbsize.analysis.weight_columns import weight_tensors
 from nbsize.readers.module import read_layers
 from nbsize.readers.packing import NEEDS_COPY, PROBLEMS
+from nbsize.readers.tree import layer_tree
 from nbsize.records.errors import TraceError
 from nbsize.records.inventory import Inventory
 from nbsize.workload.phantom_backend import PhantomBackend
@@ -31,6 +32,23 @@ def with_weights_of(twin: Inventory, original: Inventory) -> Inventory:
         others = [item for item in before.tensors if item.role in ("gradient", "attribute")]
         layers.append(dataclasses.replace(after, tensors=weights + others))
     return dataclasses.replace(twin, layers=layers, storages=original.storages)
+
+
+def of_altered(subject: Subject, original: Inventory) -> Inventory:
+    """An altered copy is on the meta device. Its tensors are listed where the model's are."""
+    inventory = read_layers(layer_tree(subject.model, subject.others))
+    devices: dict[str | None, str | None] = {}
+    for layer in reversed(original.layers):
+        if weights := weight_tensors(layer):
+            devices[layer.name] = weights[0].device
+        if layer.name in devices:
+            devices[layer.parent] = devices[layer.name]
+    for layer in inventory.layers:
+        device = devices.setdefault(layer.name, devices.get(layer.parent))
+        for tensor in layer.tensors:
+            if tensor.device == "meta":
+                tensor.device = device
+    return inventory
 
 
 def with_packed_sizes(subject: Subject, inventory: Inventory, backend: PhantomBackend) -> Inventory:

@@ -48,6 +48,13 @@ def read(layer: Layer) -> Reading | None:
 
 
 def prepare_copy(module: nn.Module) -> None:
+    give_packed_tensors(module)
+    if vars(module).get("support_avx512bf16_for_cpu"):
+        # That kernel first repacks the weights, once, which is no part of a steady state.
+        vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def give_packed_tensors(module: nn.Module) -> None:
     """Give the copy of a layer that has not been quantized yet the tensors it will have.
 
     The library's own quantization would leave the copy's code tables in its global caches.
@@ -80,9 +87,6 @@ def prepare_copy(module: nn.Module) -> None:
             offset=made.get("quant_state.offset"),
             state2=nested or None,
         )
-    if vars(module).get("support_avx512bf16_for_cpu"):
-        # That kernel first repacks the weights, once, which is no part of a steady state.
-        vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def _quant_state(layer: Layer, name: str) -> Any:

@@ -1,0 +1,106 @@
+"""PEFT: putting its adapters into a copy of a model on the meta device."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbsize.introspect.ancestry import descends_from
+from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
+from nbsize.libraries.required import require
+from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
+from nbsize.records.errors import one_line
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def is_adapted(module: nn.Module) -> bool:
+    """Whether it is PEFT's wrapper around one layer."""
+    return descends_from(module, "peft", "BaseTunerLayer")
+
+
+def config_from(settings: Mapping[str, Any]) -> Any:
+    """From the contents of an ``adapter_config.json``, or the arguments of ``LoraConfig``."""
+    peft = require("peft", "lora")
+    if "peft_type" not in settings:
+        return peft.LoraConfig(**settings)
+    return peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(settings)))
+
+
+def needs_wrapper(config: Any) -> bool:
+    """Whether a part of the method is in the forward of ``PeftModel``, or of its tuner."""
+    return bool(
+        config.is_prompt_learning
+        or config.is_adaption_prompt
+        or config.peft_type in ("XLORA", "SHADOW", "POLY")
+        or getattr(config, "alora_invocation_tokens", None)
+    )
+
+
+def config_for(model: nn.Module, rank: int) -> tuple[Any, list[str], list[str]]:
+    """A config for all linear layers, less the heads and the unfit ones, which it names too."""
+    layers, parts = linear_layers(model), pretrained_parts(model)
+    outputs = {part.get_output_embeddings() for part in parts} - {None} or {last_layer(model)}
+    heads = [name for name, layer in layers.items() if layer in outputs]
+    in_use = read_directly(model) - outputs
+    unfit = [name for name, layer in layers.items() if layer in in_use]
+    if not layers.keys() - {*heads, *unfit}:
+        raise ValueError(
+            "lora found no linear layer to adapt, other than a head or one whose weight is read "
+            "directly. Name the layers, as in lora=LoraConfig(target_modules=[...])."
+        )
+    # As a pattern, since PEFT would match a list of names against the ends of other names.
+    excluded = "|".join(map(re.escape, heads + unfit)) or None
+    config = require("peft", "lora").LoraConfig(
+        r=rank, target_modules="all-linear", exclude_modules=excluded
+    )
+    return config, heads, unfit
+
+
+def prepare_quantized(model: nn.Module) -> bool:
+    """The step of the QLoRA recipe that widens what is not quantized. False if it does not apply.
+
+    It is meant for transformers' models, and would break the half buffers of others.
+    """
+    parts = pretrained_parts(model)
+    flags = ("is_loaded_in_4bit", "is_loaded_in_8bit")
+    if not any(getattr(part, flag, False) for part in parts for flag in flags):
+        return False
+    require("peft", "lora").prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
+    return True
+
+
+def add_adapters(model: nn.Module, config: Any) -> None:
+    """In place. PEFT's wrapper is dropped, so the layers keep their names."""
+    config = copy.deepcopy(config)
+    # A saved adapter is marked as frozen.
+    config.inference_mode = False
+    if isinstance(getattr(config, "init_lora_weights", None), str):
+        # The others compute their first values from weights or data, and hold the same memory.
+        config.init_lora_weights = True
+    modes = {module: module.training for module in nn.Module.modules(model)}
+    peft = require("peft", "lora")
+    try:
+        peft.get_peft_model(model, config)
+    except Exception as error:
+        raise ValueError(f"lora: PEFT could not adapt the model: {one_line(error)}") from error
+    for module in nn.Module.modules(model):
+        module.training = modes.get(module, model.training)
+    for part in pretrained_parts(model):
+        if part.is_gradient_checkpointing:
+            # A reentrant checkpoint whose inputs need no gradient gives its adapters none.
+            part.enable_input_require_grads()
+
+
+def _widen_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inputs that were made for the model in half precision would no longer suit it."""
+
+    def widen(value: Any) -> Any:
+        is_half = isinstance(value, torch.Tensor) and value.dtype in _HALF
+        return value.float() if is_half else value
+
+    return tuple(map(widen, args)), {key: widen(item) for key, item in kwargs.items()}

@@ -1,0 +1,45 @@
+"""Points optimizers that were built for the user's model at what its altered twin trains."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+REGROUPED = "Your optimizer is given the adapters in place of the parameters that are now frozen."
+
+
+def regroup(optimizers: list[Optimizer], twin: nn.Module, assume: Callable[[str], None]) -> None:
+    """Each new parameter joins the group that has the nearest of the old ones."""
+    parameters = dict(nn.Module.named_parameters(twin))
+    groups = {
+        id(parameter): group
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    #: By the path of a layer, the group of the first parameter within it that has one.
+    nearest: dict[str, dict[str, Any]] = {}
+    for name, parameter in parameters.items():
+        if id(parameter) in groups:
+            for path in _enclosing(name):
+                nearest.setdefault(path, groups[id(parameter)])
+    if not nearest:
+        return
+    for name, parameter in parameters.items():
+        if parameter.requires_grad and id(parameter) not in groups:
+            group = next(nearest[path] for path in _enclosing(name) if path in nearest)
+            group["params"].append(parameter)
+            if "param_names" in group:
+                group["param_names"].append(name)
+            assume(REGROUPED)
+    for optimizer in optimizers:
+        for parameter in parameters.values():
+            if not parameter.requires_grad:
+                optimizer.state.pop(parameter, None)
+
+
+def _enclosing(name: str) -> list[str]:
+    """The paths of the layers around a parameter, innermost first. The last is the model's."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
