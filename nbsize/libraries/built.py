@@ -26,8 +26,8 @@ class Built:
     remarks: Remarks = field(default_factory=dict)
     #: Its config's ``quantization_config``, which has not been applied to it.
     quantization: dict[str, Any] | None = None
-    #: The PEFT config of an adapter, which has not been applied either.
-    adapter: Any = None
+    #: Where an adapter is from, and its PEFT config, which has not been applied either.
+    adapter: tuple[str, Any] | None = None
 
 
 @contextmanager
@@ -46,6 +46,18 @@ def exported_class(package: Any, name: object) -> type | None:
         return None
     found = getattr(package, name, None)
     return found if isinstance(found, type) else None
+
+
+def quantization_settings(config: Any, origin: str) -> dict[str, Any] | None:
+    """A ``quantization_config`` as a dict with a ``quant_method``, which early ones lack."""
+    if not config:
+        return None
+    with blaming_the_config(origin):
+        settings = dict(config.to_dict() if hasattr(config, "to_dict") else config)
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return settings | {"quant_method": "bitsandbytes"}
+    method = settings.get("quant_method") or "an unnamed method"
+    return settings | {"quant_method": getattr(method, "value", method)}
 
 
 def settle(model: nn.Module, needs_float32: Callable[[str], object] = lambda name: False) -> None:

@@ -12,6 +12,7 @@ from nbsize.libraries.built import (
     Built,
     blaming_the_config,
     exported_class,
+    quantization_settings,
     settle,
 )
 from nbsize.libraries.extras import require
@@ -26,17 +27,20 @@ def build_diffuser(content: Mapping[str, Any], origin: str, model_class: Any = N
     if not issubclass(model_class, diffusers.ModelMixin):
         raise ValueError(f"Cannot build the model of {origin}: {name} is not a torch model.")
     config = copy.deepcopy(dict(content))
-    quantization = config.pop("quantization_config", None)
+    quantization = quantization_settings(config.pop("quantization_config", None), origin)
     with blaming_the_config(origin), torch.device("meta"):
         model = model_class.from_config(config)
     settle(model)
-    if quantization is not None and not isinstance(quantization, Mapping):
-        quantization = quantization.to_dict()
+    if quantization:
+        # Unlike transformers, diffusers spares no last layer.
+        skipped = quantization.get("llm_int8_skip_modules") or []
+        kept = model._keep_in_fp32_modules or []
+        quantization = {**quantization, "llm_int8_skip_modules": [*skipped, *kept]}
     note = (
         f"Built {type(model).__name__} in float32 from {origin}, without weights. The config names "
         "no dtype."
     )
-    return Built(model, {note: 0}, quantization and dict(quantization))
+    return Built(model, {note: 0}, quantization)
 
 
 def is_pipeline_index(content: Mapping[str, Any]) -> bool:

@@ -30,6 +30,10 @@ def hint(missing_path: str) -> str:
     return f" For a model on the Hugging Face hub, write {PREFIX}{name[1]}."
 
 
+def is_name(text: str) -> bool:
+    return re.fullmatch(_REPOSITORY, text, re.ASCII) is not None
+
+
 def parse_address(address: str) -> tuple["Repository", str]:
     """The repository, and the path inside it."""
     parts = _ADDRESS.fullmatch(address)

@@ -1,10 +1,12 @@
 """The source for a model that the user has only described."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from nbsize.libraries.built import Built, Remarks
+from nbsize.libraries.built import Built, Remarks, blaming_the_config
+from nbsize.libraries.transformers import quantized_loading
 from nbsize.options.declared import Options
 from nbsize.readers.configs.building import Components, build
 from nbsize.readers.source import Source
@@ -15,13 +17,16 @@ from nbsize.workload.pipelines import PipelineSource
 
 
 def described_source(description: Any) -> Source:
-    def work() -> Built | Components:
+    def work() -> Source:
         with isolated(), torch.random.fork_rng(devices=[]):
             torch.set_default_dtype(torch.float32)
-            return build(description)
+            return _as_source(build(description))
 
     # Apart, so that the caller's default device and grad mode do not reach the constructors.
-    built = run_apart(work)
+    return run_apart(work)
+
+
+def _as_source(built: Built | Components) -> Source:
     if isinstance(built, Built):
         return ConfigSource(built)
     class_name, components = built
@@ -33,12 +38,33 @@ def described_source(description: Any) -> Source:
 
 
 class ConfigSource(Source):
+    """A config's quantization and adapter are the defaults of ``quantize`` and ``lora``."""
+
     def __init__(self, built: Built) -> None:
         super().__init__(built.module)
         self._built = built
+        self._defaults: dict[str, Any] = {}
+        if built.adapter:
+            self._defaults["lora"] = built.adapter[1]
+        if built.quantization and built.quantization["quant_method"] == "bitsandbytes":
+            with blaming_the_config("this quantization_config"):
+                self._defaults["quantize"] = quantized_loading.config_from(built.quantization)
+
+    def adapt_options(self, options: Options) -> Options:
+        unset = {name: item for name, item in self._defaults.items() if name not in options.given}
+        return dataclasses.replace(options, **unset)
 
     def assumptions(self, options: Options) -> Remarks:
-        remarks = self._built.remarks | _left_unquantized(self._built, "The config")
+        remarks = dict(self._built.remarks)
+        if self._built.quantization and "quantize" in options.given:
+            remarks["quantize takes the place of the config's quantization_config."] = 0
+        elif "quantize" in self._defaults:
+            remarks["quantize is the config's quantization_config."] = 0
+        else:
+            remarks |= _left_unquantized(self._built, "The config")
+        if self._built.adapter:
+            relation = "takes the place of" if "lora" in options.given else "is"
+            remarks[f"lora {relation} the adapter of {self._built.adapter[0]}."] = 0
         if options.step is not None and options.mode in ("both", "train"):
             remarks["The step gets the model in train mode."] = 0
         return remarks
@@ -47,9 +73,8 @@ class ConfigSource(Source):
 def _left_unquantized(built: Built, whose: str) -> Remarks:
     if not built.quantization:
         return {}
-    method = built.quantization.get("quant_method", "an unnamed method")
     note = (
-        f"{whose} has a quantization_config for {getattr(method, 'value', method)}, which is not "
+        f"{whose} has a quantization_config for {built.quantization['quant_method']}, which is not "
         "applied: the figures are for unquantized weights."
     )
     return {note: UNBOUNDED}

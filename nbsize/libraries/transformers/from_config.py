@@ -14,7 +14,14 @@ import torch
 
 from nbsize.introspect.patching import diverted
 from nbsize.introspect.tensors import dtype_name
-from nbsize.libraries.built import NEVER_RUNS_CODE, Built, Remarks, blaming_the_config, settle
+from nbsize.libraries.built import (
+    NEVER_RUNS_CODE,
+    Built,
+    Remarks,
+    blaming_the_config,
+    quantization_settings,
+    settle,
+)
 from nbsize.libraries.extras import require
 from nbsize.libraries.transformers.model_classes import choose_class
 from nbsize.records.trace import UNBOUNDED
@@ -66,7 +73,7 @@ def build_pretrained(
         model_class, remarks = choose_class(transformers, config, origin, task)
     parts = list(_parts(config, transformers.PretrainedConfig))
     quantizations = [vars(part).pop("quantization_config", None) for part in parts]
-    quantization = next(filter(None, quantizations), None)
+    quantization = quantization_settings(next(filter(None, quantizations), None), origin)
     stated = next(filter(None, (part.dtype for part in parts)), None)
     with blaming_the_config(origin):
         dtype = getattr(torch, stated) if isinstance(stated, str) else stated or torch.float32
@@ -79,9 +86,7 @@ def build_pretrained(
     note = f"Built {model_class.__name__} in {dtype_name(dtype)} from {origin}, without weights."
     if stated is None:
         note += " The config names no dtype."
-    if quantization is not None and not isinstance(quantization, Mapping):
-        quantization = quantization.to_dict()
-    return Built(model, {note: 0} | remarks, quantization and dict(quantization))
+    return Built(model, {note: 0} | remarks, quantization)
 
 
 def set_generation_config(

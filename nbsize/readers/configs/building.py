@@ -10,7 +10,9 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import diffusers_configs
 from nbsize.libraries.built import Built, Remarks
 from nbsize.libraries.transformers import from_config
+from nbsize.readers.configs import adapters
 from nbsize.readers.configs.locations import CONFIG_KEYS, MODEL, Location, locate
+from nbsize.records.trace import UNBOUNDED
 
 #: The modules of sentence-transformers that the model's own config covers, or that are weightless.
 _PLAIN_SENTENCE_MODULES = ("Transformer", "Pooling", "Normalize")
@@ -49,6 +51,8 @@ def _is_config_object(value: object) -> bool:
 def _from_content(
     content: Mapping[str, Any], origin: str, location: Location | None
 ) -> Built | Components:
+    if "peft_type" in content:
+        return _adapted(content, origin, location)
     if not diffusers_configs.is_pipeline_index(content):
         return _model(content, origin, location)
     if location is None:
@@ -74,6 +78,24 @@ def _model(
         from_config.set_generation_config(model, saved, content, origin)
     if location:
         built.remarks |= _remarks_on_folder(location)
+    return built
+
+
+def _adapted(content: Mapping[str, Any], origin: str, location: Location | None) -> Built:
+    adapter = adapters.parse_adapter(content, origin)
+    base = adapters.base_location(content, origin, location)
+    try:
+        _, config = base.read_first(MODEL)
+    except OSError as error:
+        raise type(error)(f"{error} It is the base model that {origin} names.") from error
+    if class_name := adapters.base_class_name(content):
+        config["architectures"] = [class_name]
+    task = content.get("task_type")
+    built = _model(config, base.name(MODEL), base, task if isinstance(task, str) else None)
+    if content.get("auto_mapping") and not class_name and "_class_name" not in config:
+        note = "The adapter was made for a class outside transformers, which was not imported."
+        built.remarks[note] = UNBOUNDED
+    built.adapter = origin, adapter
     return built
 
 
