@@ -88,6 +88,7 @@ def test_building_changes_nothing_of_the_users():
         (LLAMA | {"architectures": None}, "LlamaForCausalLM"),
         (LLAMA | {"architectures": ["LLaMAForCausalLM"]}, "LlamaForCausalLM"),
         ({"model_type": "bert", "num_hidden_layers": 1}, "BertModel"),
+        ({"model_type": "siglip_text_model", "num_hidden_layers": 1}, "SiglipTextModel"),
         ({"model_type": "t5", "num_layers": 1}, "T5ForConditionalGeneration"),
     ],
 )
@@ -95,6 +96,13 @@ def test_an_assumed_class_is_noted(config, assumed):
     frame = weights(config)
     assert frame["type"].iloc[0] == assumed
     assert f"so {assumed} is assumed" in assumptions(frame)
+
+
+def test_a_class_for_one_part_gets_that_parts_config():
+    text = {"num_hidden_layers": 0, "vocab_size": 10, "hidden_size": 8}
+    config = {"model_type": "clip", "architectures": ["CLIPTextModel"], "text_config": text}
+    # Tokens, 77 positions and the last norm.
+    assert weights(config)["params"].sum() == (10 + 77 + 2) * 8
 
 
 @pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])

@@ -75,6 +75,8 @@ def build_pretrained(
     quantizations = [vars(part).pop("quantization_config", None) for part in parts]
     quantization = quantization_settings(next(filter(None, quantizations), None), origin)
     stated = next(filter(None, (part.dtype for part in parts)), None)
+    # A class for one part of a model, such as its language model, takes that part's config.
+    config = next((part for part in parts if type(part) is model_class.config_class), config)
     with blaming_the_config(origin):
         dtype = getattr(torch, stated) if isinstance(stated, str) else stated or torch.float32
         for part in parts:

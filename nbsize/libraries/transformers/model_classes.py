@@ -6,7 +6,10 @@ from nbsize.libraries.built import NEVER_RUNS_CODE, Remarks, exported_class
 from nbsize.records.trace import UNBOUNDED
 
 #: For a config that names no class: a head that generates, if the architecture is made for one.
-_GENERATING = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
+_GENERATING = (
+    *("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "TEXT_TO_WAVEFORM"),
+    "CAUSAL_LM",
+)
 #: The heads of PEFT's task types.
 _TASKS = {
     "CAUSAL_LM": ("CAUSAL_LM",),
@@ -54,6 +57,9 @@ def choose_class(
     if named:
         return named, remarks
     assumed = _first_with_head(transformers, config, _likely_heads(transformers, config, names))
+    # The config of a part, such as a vision tower, is in none of the library's tables.
+    namesake = type(config).__name__.removesuffix("Config") + "Model"
+    assumed = assumed or _fitting(transformers, config, namesake)
     why = f"names {names[0]}, which transformers lacks for it" if names else "names no class"
     if assumed is None:
         raise ValueError(
