@@ -74,7 +74,7 @@ def _is_varied(name: str, value: Any) -> bool:
 
 def _option_column(name: str, settings: list[dict[str, Any]]) -> Any:
     values = [setting[name] for setting in settings]
-    if any(map(is_integer, values)):
+    if any(map(is_integer, values)) and all(is_integer(item) or item is None for item in values):
         return pd.array(values, dtype="Int64")
     if all(isinstance(value, bool) for value in values):
         return pd.array(values, dtype="boolean")
