@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.foreign import ForeignLayer
-from nbsize.libraries import quirks
+from nbsize.libraries import peft, quirks
 from nbsize.options.parsers import describe_value
 from nbsize.readers.tree import Node
 
@@ -108,6 +108,7 @@ def _repeated_blocks(nodes: list[Node]) -> set[str]:
         if isinstance(node.module, (nn.Sequential, ForeignLayer, *_LISTS))
         for child in children[node.name]
         if children[child.name] and not isinstance(child.module, _LISTS)
+        if not peft.is_adapted(child.module)
     ]
     counts = Counter(type(node.module) for node in listed)
     blocks = {node.name for node in listed if counts[type(node.module)] > 1}
