@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from nbsize.introspect import torch_internals
 from nbsize.introspect.ancestry import descends_from
 
 #: Attributes that are looked up one after another, starting from ``self``.
@@ -35,7 +36,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 def last_layer(model: nn.Module) -> nn.Module:
     """The owner of the last parameter, which transformers takes for a head."""
     names = [name for name, _ in nn.Module.named_parameters(model)]
-    return model.get_submodule(names[-1].rpartition(".")[0]) if names else model
+    return dict(nn.Module.named_modules(model))[names[-1].rpartition(".")[0]] if names else model
 
 
 def read_directly(model: nn.Module) -> set[nn.Module]:
@@ -47,11 +48,26 @@ def read_directly(model: nn.Module) -> set[nn.Module]:
     return {layer for layer in linear_layers(model).values() if layer in found}
 
 
+def unfuse_encoder_layers(model: nn.Module) -> bool:
+    """Whether torch's fused encoder layer had to be switched off, which reads weights directly."""
+    layers = [
+        module
+        for module in nn.Module.modules(model)
+        if isinstance(module, nn.TransformerEncoderLayer)
+        and {type(module.linear1), type(module.linear2)} != {nn.Linear}
+    ]
+    for layer in layers:
+        layer.activation_relu_or_gelu = 0
+    for module in nn.Module.modules(model):
+        if isinstance(module, nn.TransformerEncoder) and module.layers[0] in layers:
+            module.use_nested_tensor = False
+    return bool(layers)
+
+
 def _follow(parent: nn.Module, path: _Chain) -> nn.Module | None:
-    try:
-        return parent.get_submodule(".".join(path))
-    except AttributeError:
-        return None
+    children = dict(torch_internals.own_children(parent))
+    child = children.get(path[0])
+    return _follow(child, path[1:]) if child is not None and path[1:] else child
 
 
 @functools.lru_cache(maxsize=1024)

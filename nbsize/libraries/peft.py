@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
+from nbsize.introspect.user_code import methods_of
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
 from nbsize.libraries.required import require
 from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
@@ -90,10 +91,30 @@ def add_adapters(model: nn.Module, config: Any) -> None:
         raise ValueError(f"lora: PEFT could not adapt the model: {one_line(error)}") from error
     for module in nn.Module.modules(model):
         module.training = modes.get(module, model.training)
+    _keep_graph_whole(model)
+
+
+def _keep_graph_whole(model: nn.Module) -> None:
+    """A reentrant checkpoint whose inputs need no gradient gives the adapters inside it none."""
     for part in pretrained_parts(model):
         if part.is_gradient_checkpointing:
-            # A reentrant checkpoint whose inputs need no gradient gives its adapters none.
             part.enable_input_require_grads()
+    modules = list(nn.Module.modules(model))
+    if any(map(_names_checkpoint, set(map(type, modules)))):
+        for module in modules:
+            if isinstance(module, nn.Embedding):
+                module.register_forward_hook(_require_grad)
+
+
+def _names_checkpoint(cls: type) -> bool:
+    """Whether a class of the user's has a method that may checkpoint."""
+    methods = methods_of(cls).values()
+    return any("checkpoint" in name for method in methods for name in method.__code__.co_names)
+
+
+def _require_grad(module: nn.Module, args: Any, output: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        output.requires_grad_()
 
 
 def _widen_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

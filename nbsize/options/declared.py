@@ -182,6 +182,10 @@ class Options:
     def autocast_dtype(self) -> "torch.dtype | None":
         return _dtype(_PRECISIONS[self.precision][1]) if self.precision else None
 
+    @property
+    def alters_model(self) -> bool:
+        return self.quantize is not None or self.lora is not None
+
     def refuse(self, names: Iterable[str], because_the_step: str) -> None:
         """For options that the user's step decides for itself."""
         for name in names:

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nbsize.records.errors import CannotTrain
+
 REGROUPED = "Your optimizer is given the adapters in place of the parameters that are now frozen."
 
 
@@ -33,10 +35,20 @@ def regroup(optimizers: list[Optimizer], twin: nn.Module, assume: Callable[[str]
             if "param_names" in group:
                 group["param_names"].append(name)
             assume(REGROUPED)
+    frozen = {id(parameter) for parameter in parameters.values() if not parameter.requires_grad}
     for optimizer in optimizers:
-        for parameter in parameters.values():
-            if not parameter.requires_grad:
-                optimizer.state.pop(parameter, None)
+        _drop(optimizer, frozen)
+    if not any(group["params"] for optimizer in optimizers for group in optimizer.param_groups):
+        raise CannotTrain("Every parameter of the optimizer is frozen.")
+
+
+def _drop(optimizer: Optimizer, frozen: set[int]) -> None:
+    for parameter in [parameter for parameter in optimizer.state if id(parameter) in frozen]:
+        del optimizer.state[parameter]
+    for group in optimizer.param_groups:
+        kept = [index for index, item in enumerate(group["params"]) if id(item) not in frozen]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][index] for index in kept]
 
 
 def _enclosing(name: str) -> list[str]:

@@ -225,7 +225,7 @@ def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Ba
     with _blaming_the_copy("what the step refers to"):
         state = backend.copy(workload.state)
     optimizers = backend.copy.copies_of(torch.optim.Optimizer)
-    if backend.options.lora is not None or backend.options.quantize is not None:
+    if training and backend.options.alters_model:
         regroup(optimizers, nodes[0].module, backend.assume)
     run = Run(backend, nodes[0].module, nodes, state, args, kwargs, target, optimizers)
     if workload.prepare:

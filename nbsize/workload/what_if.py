@@ -14,6 +14,7 @@ from torch import nn
 from nbsize.introspect.tensors import dtype_name
 from nbsize.libraries import peft
 from nbsize.libraries.keras.keras_source import KerasSource
+from nbsize.libraries.linear_layers import unfuse_encoder_layers
 from nbsize.libraries.transformers import quantized_loading
 from nbsize.options.declared import Options
 from nbsize.options.library_configs import describe_lora, describe_quantize
@@ -30,12 +31,16 @@ ONLY_QUANTIZED = (
     "A quantized model is trained through adapters, and transformers' Trainer refuses one that has "
     "none. Pass lora= as well."
 )
+UNFUSED = (
+    "nn.TransformerEncoderLayer's fused inference would pass the changed layers by, so it is sized "
+    "as under torch.backends.mha.set_fastpath_enabled(False)."
+)
 _MOST_NAMED = 3
 
 
 def alteration_key(options: Options) -> Hashable:
     """Options with equal keys give the same altered model. None where they leave it as it is."""
-    if options.quantize is None and options.lora is None:
+    if not options.alters_model:
         return None
     return repr(options.quantize), repr(options.lora), options.precision, _card_dtype(options)
 
@@ -61,7 +66,7 @@ def check_alterable(source: Source, inventory: Inventory, options: Options) -> N
     packed = [layer.name for layer in inventory.layers if layer.packing and layer.name in own]
     if packed and options.quantize is not None:
         raise ValueError(
-            f"The model is already quantized, in {abridged(packed, _MOST_NAMED)}. Leave quantize "
+            f"The model is already quantized ({abridged(packed, _MOST_NAMED)}). Leave quantize "
             "out, or pass the float model, which may be on the meta device."
         )
 
@@ -69,7 +74,7 @@ def check_alterable(source: Source, inventory: Inventory, options: Options) -> N
 def alter(
     subject: Subject, options: Options, report: Callable[[str], None]
 ) -> tuple[Subject, list[str]]:
-    """The altered subject, and sentences for the notes. The step's other models stay as they are."""
+    """The altered subject, and sentences for the notes. A step's other models stay as they are."""
     with isolated():
         copy = MetaCopy(subject, report)
         model, notes = Source(copy.model).unwrapped, copy.assumptions
@@ -80,6 +85,8 @@ def alter(
                 notes += _adapt(model, options)
             else:
                 nn.Module.requires_grad_(model, False)
+        if unfuse_encoder_layers(model):
+            notes.append(UNFUSED)
         return copy.as_subject(), notes
 
 
@@ -87,7 +94,9 @@ def reasons(options: Options, passes: Passes) -> dict[str, str]:
     """Why there is no training, where these options are the cause."""
     is_frozen = options.quantize is not None and options.lora is None
     if is_frozen and "training" in passes.reasons:
-        return {"training": ONLY_QUANTIZED}
+        # A step may have failed in training another model.
+        own = "" if options.step is None else f"{passes.reasons['training']} "
+        return {"training": own + ONLY_QUANTIZED}
     return {}
 
 
@@ -106,15 +115,15 @@ def _quantize(model: nn.Module, options: Options) -> list[str]:
     packed = {f"{name}.weight".lstrip(".") for name in converted}
     left = {name: size for name, size in sizes.items() if name not in packed}
     share = sum(left.values()) / sum(sizes.values())
-    largest = abridged(sorted(left, key=lambda name: -left[name]), _MOST_NAMED)
     notes = [
         f"quantize loads {_count(converted)} as {describe_quantize(config)}, {_settings(config)}."
     ]
     if left:
-        notes.append(f"{share:.0%} of the parameters are not quantized, the largest in {largest}.")
+        largest = max(left, key=lambda name: left[name])
+        notes.append(f"{share:.0%} of the parameters are not quantized. The largest is {largest}.")
     if unfit:
         notes.append(
-            f"quantize leaves {abridged(unfit, _MOST_NAMED)}: only a plain linear layer can be "
+            f"quantize leaves {abridged(unfit, _MOST_NAMED)} alone. Only a plain linear layer is "
             "converted, and only if no other layer reads its weight."
         )
     if options.lora is None:
@@ -141,8 +150,8 @@ def _adapt(model: nn.Module, options: Options) -> list[str]:
             notes.append(f"The head, {abridged(heads, _MOST_NAMED)}, is frozen with no adapter.")
         if unfit:
             notes.append(
-                f"lora leaves {abridged(unfit, _MOST_NAMED)}: another layer reads the weight, and "
-                "would pass an adapter by."
+                f"lora leaves {abridged(unfit, _MOST_NAMED)} alone. Another layer reads the weight, "
+                "and would pass an adapter by."
             )
     if options.weight_dtype is None and peft.prepare_quantized(model):
         notes.append(

@@ -55,6 +55,8 @@ def quantize(
     ``dtype`` is what the model is loaded in, if not its own.
     """
     require("bitsandbytes", "quantize")
+    if (version := require("transformers", "quantize").__version__).startswith("4."):
+        raise ImportError(f"quantize= needs transformers 5 or later, and this is {version}.")
     skipped, in_use = _skipped(model, config), read_directly(model)
     converted, unfit = [], []
     for name, layer in linear_layers(model).items():
