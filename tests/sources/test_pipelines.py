@@ -38,7 +38,7 @@ def pipeline():
         **BLOCKS,
     )
     return diffusers.StableDiffusionPipeline(
-        diffusers.AutoencoderKL(sample_size=8, **BLOCKS),
+        diffusers.AutoencoderKL(sample_size=8, mid_block_add_attention=False, **BLOCKS),
         transformers.CLIPTextModel(text),
         None,
         unet,
