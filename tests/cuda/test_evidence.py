@@ -8,6 +8,8 @@ import nbsize
 from tests import architectures
 from tests.architectures import ARCHITECTURES, Setup, language, transformer
 from tests.cuda import nanogpt, oracle
+from tests.gpu_evidence import nanogpt as nanogpt_case
+from tests.gpu_evidence import nanovlm, published
 
 EAGER = {"attn_implementation": "eager", "num_hidden_layers": 2}
 
@@ -48,24 +50,41 @@ def test_saved_bytes_under_autocast_match_fake_cuda_tensors(name):
     assert frame["saved_bytes"].sum() == pytest.approx(expected, rel=0.02)
 
 
-def test_a_published_a100_measurement():
-    """From erees.dev/transformer-memory. The model returns its logits, as nanoGPT does."""
-    with torch.device("meta"):
-        model = nanogpt.Model()
-    options = {
-        "input_size": [(12, 1024)] * 2,
-        "dtypes": torch.long,
-        "precision": "bf16-mixed",
-        "accumulation_steps": 2,
-        "mode": "train",
-    }
+#: A quick case of each kind. ``python -m tests.benchmarks.gpu`` has them all, the misses too.
+QUICK = [
+    "fitcheck LoRA SmolLM2-135M 2x1024 sdpa",
+    "wedsonlin 423M 4x512 eval bf16-mixed",
+    "nanovlm 222M b64 bf16-mixed",
+    "memsave resnet101 b64 training forward",
+    "liger linear and cross-entropy 16384x128256",
+    "liger SwiGLU 4x8192",
+    "liger GroupNorm 128x2048x512",
+    "liger RMSNorm 4096x16384",
+]
+
+
+@pytest.mark.parametrize("title", QUICK)
+def test_a_published_measurement(title):
+    [case] = [case for case in published.CASES if case.title == title]
+    for library in case.source.libraries:
+        pytest.importorskip(library)
+    predicted = case.predict()
+    tolerance = 0.05 if case.source is nanovlm.SOURCE else 0.02
+    assert {name: predicted[name] for name in case.measured} == pytest.approx(
+        case.measured, rel=tolerance
+    )
+
+
+def test_nanogpt_on_an_a100():
+    """Its source also gives the memory between steps."""
+    model, options = nanogpt_case.build(), nanogpt_case.OPTIONS
     frame = nbsize.frame(model, **options)
     peak = frame.size_report.peak().loc["train"]
     between_steps = nbsize.timeline(model, **options)["live_bytes"][0] + peak["workspace_bytes"]
     highest = peak["peak_bytes"] + peak["workspace_bytes"]
     assert frame["params"].sum() == 124_373_760
     assert between_steps == pytest.approx(2_064_403_456, rel=0.01)
-    assert highest == pytest.approx(21.898 * 2**30, rel=0.06)
+    assert highest == pytest.approx(nanogpt_case.CASES[0].measured["allocated"], rel=0.06)
 
 
 def test_no_cuda_tensor_is_made_and_cuda_is_not_initialised(monkeypatch):

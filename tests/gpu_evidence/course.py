@@ -61,7 +61,7 @@ class Norm(nn.Module):
 
 def rotate(x, angles):
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = angles.unbind(0)
+    cos, sin = angles
     return torch.cat([cos * even - sin * odd, sin * even + cos * odd], -1)
 
 
@@ -129,24 +129,25 @@ class Decoder(nn.Module):
         super().__init__()
         width, layers, heads = size
         self.table = nn.Parameter(floats(VOCABULARY, width))
-        self.register_buffer("angles", floats(2, length, width // heads // 2))
+        for name in ("cos", "sin"):
+            self.register_buffer(name, floats(length, width // heads // 2))
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.norm, self.head = Norm(width), Projection(width, VOCABULARY)
         self.group = group
 
     def run_group(self, x, start):
         for block in self.blocks[start : start + self.group]:
-            x = block(x, self.angles)
+            x = block(x, (self.cos, self.sin))
         return x
 
     def forward(self, ids):
-        x = _embedded = self.table[ids, :]
+        x = _embedded = self.table[ids]
         if self.group:
             for start in range(0, len(self.blocks), self.group):
                 x = checkpoint(self.run_group, x, start, use_reentrant=False)
         else:
             for block in self.blocks:
-                x = block(x, self.angles)
+                x = block(x, (self.cos, self.sin))
         x = self.norm(x)
         return self.head(x)
 

@@ -189,7 +189,7 @@ def record(names, meter, seconds, path=None):
             save(recording, path)
             print(f"{len(done)}/{len(names)} {name}: {result.get('skipped', 'done')}", flush=True)
         if "card" not in recording:
-            raise SystemExit("Nothing was recorded: the worker did not start in time.")
+            raise SystemExit("Nothing was recorded: the worker failed to start, or took too long.")
         if left[0] not in done and time.monotonic() < deadline:
             done[left[0]] = {"skipped": "its process died"}
     done |= {name: {"skipped": "out of time"} for name in left if name not in done}

@@ -93,9 +93,10 @@ def own_loss(model, ids):
 def classifier(name, batch, small):
     from torchvision.models import get_model
 
-    batch = 2 if small else batch
-    inputs = [torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))]
-    return get_model(name), inputs, class_loss
+    batch, pixels = (2, 32) if small else (batch, 224)
+    inputs = [torch.randn(batch, 3, pixels, pixels), torch.randint(1000, (batch,))]
+    config = {"image_size": pixels} if name.startswith("vit") else {}
+    return get_model(name, **config), inputs, class_loss
 
 
 def volume_net(small):
