@@ -75,6 +75,14 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """By ``vmap`` or another transform, or by autograd's ``is_grads_batched``."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """How a tensor subclass passes ``isinstance(tensor, nn.Parameter)``."""
     tensor._is_param = True
@@ -270,6 +278,15 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return None
 
 
+def kernel_for_every_device(op: Op) -> Callable[..., Any] | None:
+    """The C++ function that builds ``op`` of other ops below autograd, where it has one."""
+    keys = torch._C.DispatchKey
+    for key in (keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            return functools.partial(op._op_dk, key)
+    return None
+
+
 def convolves_with_onednn(args: dict[str, Any]) -> bool:
     """Whether the CPU hands a convolution with these named meta arguments to oneDNN."""
     # A 1-D convolution would be copied into two dimensions before the choice is made.
@@ -318,6 +335,12 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def running_node_name() -> str:
+    """Such as ``GatherBackward0``, or "" outside backward."""
+    node = torch._C._current_autograd_node()
+    return "" if node is None else str(node.name())
 
 
 _graph_task: Callable[[], int] = torch._C._current_graph_task_id
@@ -382,6 +405,16 @@ def free_cublas_workspaces() -> None:
 #: The key under which ``spare_key.py`` intercepts ops.
 SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+
+
+@contextmanager
+def with_dispatch() -> Iterator[None]:
+    """Inside ``plain_torch``, let a mode see ops again."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    excluded = excluded.remove(keys.Python).remove(keys.PythonTLSSnapshot)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
 
 
 @contextmanager

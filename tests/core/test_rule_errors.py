@@ -6,7 +6,8 @@ from torch import nn
 
 import nbsize
 from nbsize.records.errors import RuleError
-from nbsize.tracer.kernels import common, fused_transformer, onednn
+from nbsize.tracer.kernels import common, fused_transformer
+from nbsize.tracer.kernels.cpu import onednn
 from nbsize.tracer.kernels.cuda import single_ops
 from tests.awkward_models import Net
 from tests.support import untouched

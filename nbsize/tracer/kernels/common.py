@@ -1,7 +1,6 @@
 """Corrections to meta kernels that hold on every device."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,14 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.libraries import quirks
 from nbsize.tracer.kernels import ctc, products
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
+from nbsize.tracer.kernels.strides import (
+    channels_last_format,
+    laid_out_as,
+    made_contiguous,
+    working_format,
+)
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+__all__ = ["KERNELS", "SCRATCH", "channels_last_format", "loss_terms", "made_contiguous"]
 
 
 def _same_dtypes(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -23,30 +28,19 @@ def _same_dtypes(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def channels_last_format(*tensors: torch.Tensor) -> torch.memory_format | None:
-    """The layout a convolution works in when its input or weight is channels-last."""
-    layout = _CHANNELS_LAST.get(tensors[0].dim())
-    if layout is not None and any(
-        tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()
-        for tensor in tensors
-    ):
-        return layout
-    return None
-
-
 def _convolution(op: Op, *args: Any) -> torch.Tensor:
     images, weight, transposed, groups = args[0], args[1], args[6], args[8]
     if images.dim() == weight.dim() > 2:
         channels = weight.shape[0] if transposed else weight.shape[1] * groups
         if images.shape[1] != channels:
             raise InvalidCall(f"Expected {channels} input channels, got {images.shape[1]}.")
-    layout = channels_last_format(images, weight) or torch.contiguous_format
+    layout = working_format(images, weight)
     return torch.empty_like(_same_dtypes(op, *args), memory_format=layout)
 
 
 def _convolution_backward(op: Op, *args: Any) -> tuple[torch.Tensor | None, ...]:
     _, images, weight, bias_shape, *_, wanted = args
-    layout = channels_last_format(images, weight) or torch.contiguous_format
+    layout = working_format(images, weight)
     return (
         torch.empty_like(images, memory_format=layout) if wanted[0] else None,
         torch.empty_like(weight, memory_format=layout) if wanted[1] else None,
@@ -106,12 +100,50 @@ def _keeps_its_terms(op: Op) -> bool:
     return bool(op(values, values).untyped_storage().nbytes() > values.itemsize)
 
 
-def _loss_terms(copies: int) -> Callable[[Any, dict[str, Any]], int]:
-    return lambda result, args: 0 if result.dim() else copies * logical_bytes(args["self"])
+def loss_terms(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """The elementwise losses, before they are reduced."""
+    return 0 if result.dim() else int(args["self"].numel() * result.itemsize)
+
+
+def _loss_gradient(op: Op, incoming: torch.Tensor, prediction: torch.Tensor, *_: Any) -> Any:
+    return torch.empty_like(prediction, memory_format=torch.contiguous_format)
+
+
+def _softmax(op: Op, scores: torch.Tensor, dim: int, *args: Any, **kwargs: Any) -> Any:
+    """The meta kernel takes any dimension."""
+    rank = max(scores.dim(), 1)
+    if not -rank <= dim < rank:
+        raise InvalidCall(f"Softmax got dimension {dim} of a tensor that has {scores.dim()}.")
+    return op(scores, dim, *args, **kwargs)
+
+
+def _resized_from_input(op: Op, tensor: torch.Tensor, *args: Any) -> Any:
+    """``unfold`` and ``fold`` resize a tensor as large as their input, which never shrinks it."""
+    result = op(tensor, *args)
+    return result.new_empty(max(tensor.numel(), result.numel()))[: result.numel()].view(
+        result.shape
+    )
 
 
 KERNELS: Rules = {
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "binary_cross_entropy"), _loss_over_its_terms),
+    **dict.fromkeys(
+        ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss"),
+        _loss_over_its_terms,
+    ),
+    **dict.fromkeys(
+        (
+            "mse_loss_backward",
+            "smooth_l1_loss_backward",
+            "huber_loss_backward",
+            "multi_margin_loss_backward",
+        ),
+        _loss_gradient,
+    ),
+    **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax"), _softmax),
+    **dict.fromkeys(
+        ("_log_softmax_backward_data", "native_layer_norm_backward"), laid_out_as(None)
+    ),
+    **dict.fromkeys(("im2col", "col2im"), _resized_from_input),
     **quirks.KERNELS,
     **ctc.KERNELS,
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"), _same_dtypes),
@@ -123,29 +155,39 @@ KERNELS: Rules = {
 }
 
 
-def made_contiguous(*names: str) -> Callable[[Any, dict[str, Any]], int]:
-    """A scratch rule for a kernel that starts by copying these arguments if they have gaps."""
-
-    def scratch(result: Any, args: dict[str, Any]) -> int:
-        return logical_bytes(*(args[name] for name in names if not args[name].is_contiguous()))
-
-    return scratch
-
-
 def _widened_summands(result: torch.Tensor, args: dict[str, Any]) -> int:
     """Integers are summed as int64, as when zero points are multiplied by a weight's row sums."""
-    summands = args["self"]
-    widens = not summands.is_floating_point() and summands.dtype != result.dtype
-    return summands.numel() * result.element_size() if widens else 0
+    return 0 if args["self"].is_floating_point() else _converted_input(result, args)
+
+
+def _converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
+    return int(args["self"].numel() * result.itemsize) if args["self"].dtype != result.dtype else 0
+
+
+def _unfolded(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """The result's first size, if it has to grow, and a dense copy of the input."""
+    outgrown = logical_bytes(args["self"]) if result.numel() > args["self"].numel() else 0
+    return outgrown + made_contiguous("self")(result, args)
+
+
+def _rolled(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """It rolls one dimension at a time, and each result is held until the last is made."""
+    if not args["dims"]:
+        return made_contiguous("self")(result, args)
+    return (len(args["dims"]) - 1) * logical_bytes(result)
 
 
 SCRATCH: Rules = {
     **quirks.SCRATCH,
     **ctc.SCRATCH,
     **products.SCRATCH,
-    "sum.dim_IntList": _widened_summands,
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_terms(1)),
-    "binary_cross_entropy_with_logits": _loss_terms(2),
+    **dict.fromkeys(("sum", "sum.dim_IntList"), _widened_summands),
+    **dict.fromkeys(("cumsum", "cumprod"), _converted_input),
+    # A mask of the values that count, which is summed as int64.
+    "count_nonzero.dim_IntList": lambda result, args: 9 * args["self"].numel() * bool(args["dim"]),
+    **dict.fromkeys(("im2col", "col2im"), _unfolded),
+    "roll": _rolled,
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), loss_terms),
     "native_layer_norm": made_contiguous("input"),
     "native_layer_norm_backward": made_contiguous("input", "grad_out"),
     # It marks the rows that are masked out entirely.

@@ -43,7 +43,7 @@ def _attention(args: dict[str, Any], fused: FusedAttention | None) -> tuple[Tens
             weights = None
     output = F.linear(context.transpose(1, 2).flatten(2), args["proj_weight"], args["proj_bias"])
     if weights is not None and args["average_attn_weights"]:
-        weights = weights.mean(1)
+        weights = weights.sum(1).div_(heads)
     return output, weights
 
 

@@ -1,14 +1,20 @@
-"""The four kinds of rule for a device's kernels. Each is keyed by an op name such as ``mm``."""
+"""The four kinds of rule for a device's kernels. Each is keyed by an op name such as ``mm``.
+
+A key of the ``scratch`` table may also be ``mean.*``, for every overload.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from nbsize.introspect import torch_internals
 from nbsize.introspect.stack import came_from_torch
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.errors import RuleError, one_line
+from nbsize.tracer.kernels import inner_ops
 
 Rules = Mapping[str, Callable[..., Any]]
 
@@ -23,6 +29,8 @@ class KernelRules:
     kernels: Rules = field(default_factory=dict)
     #: ``rule(result, named arguments)``: bytes that a kernel holds only while it runs.
     scratch: Rules = field(default_factory=dict)
+    #: The scratch rule of the elementwise ops that have none of their own.
+    elementwise_scratch: Callable[..., int] | None = None
     #: ``rule(as_layer, named arguments)``: a fused kernel as the ops it runs inside, to be traced.
     expansions: Rules = field(default_factory=dict)
     #: ``rule(proceed, *args)`` above autograd, where torch chooses between kernels.
@@ -52,15 +60,24 @@ class KernelRules:
     def scratch_bytes(
         self, op: Op, result: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> int:
-        rule = self.scratch.get(rule_name(op))
-        if rule is None:
-            return 0
+        name = rule_name(op)
+        rule = self.scratch.get(name) or self.scratch.get(f"{name.partition('.')[0]}.*")
         try:
+            if rule is None and (kernel := inner_ops.building_kernel(op)):
+                return inner_ops.inner_scratch(kernel, self._size, result, args, kwargs)
+            if rule is None and torch.Tag.pointwise in op.tags:
+                rule = self.elementwise_scratch
+            if rule is None:
+                return 0
             return int(rule(result, torch_internals.named_arguments(op, args, kwargs)))
         except InvalidCall:
             raise
         except Exception as error:
-            raise rule_error(rule_name(op), error) from error
+            raise rule_error(name, error) from error
+
+    def _size(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, int]:
+        result = self.run_kernel(op, args, kwargs)
+        return result, self.scratch_bytes(op, result, args, kwargs)
 
 
 def rule_error(name: str, error: Exception) -> RuleError:

@@ -4,7 +4,6 @@ Most of it is oneDNN's: it copies operands into a blocked layout and back. The f
 allocations that the profiler shows for torch 2.13 to 2.16 on x86-64.
 """
 
-import math
 import os
 from typing import Any
 
@@ -12,17 +11,19 @@ import torch
 from torch import Tensor
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.units import round_up
 from nbsize.tracer.kernels import products
-from nbsize.tracer.kernels.common import channels_last_format, made_contiguous
+from nbsize.tracer.kernels.cpu import unfolded_convolution
+from nbsize.tracer.kernels.cpu.avx2_convolution import WIDEST_DIRECT_FILTER, Avx2Convolution
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
+from nbsize.tracer.kernels.strides import channels_last_format, copied_bytes, made_contiguous
 
 #: The formulas for these leave out small buffers that depend on the processor.
 ESTIMATED_OPS = frozenset({"aten::convolution", "aten::mkldnn_rnn_layer"})
-#: Wider filters fall back to a matrix product, with four copies of the weight per thread.
-_WIDEST_DIRECT_FILTER = 14
+_AVX512_LANES = 16
 #: Smaller batches have the gates of all time steps computed in one product.
 _MERGED_GATES_BATCH = 128
 #: oneDNN's names for instruction sets.
@@ -60,45 +61,49 @@ def _blocked_bytes(images: Tensor, *, is_source: bool = False) -> int:
     channels = images.shape[1]
     if is_source and channels <= 3:
         return 0
-    lanes = 16 if _uses_avx512() else 8
-    return logical_bytes(images) // max(channels, 1) * round_up(channels, lanes)
-
-
-def _column_bytes(output: Tensor, args: dict[str, Any]) -> int:
-    """The unfolded input of torch's own kernel, which a plain 1x1 filter does without."""
-    weight = args["weight"]
-    if max(*weight.shape[2:], *args["stride"]) == 1 and not any(args["padding"]):
-        return 0
-    positions = (args["input"] if args["transposed"] else output).shape[2:]
-    return int(len(output) * math.prod(positions) * logical_bytes(weight[0]))
+    return logical_bytes(images) // max(channels, 1) * round_up(channels, _AVX512_LANES)
 
 
 def _convolution(output: Tensor, args: dict[str, Any]) -> int:
     images, weight = args["input"], args["weight"]
     if not _convolves_with_onednn(args):
-        return _column_bytes(output, args)
+        return unfolded_convolution.forward(output, args)
+    plan = None if _uses_avx512() else Avx2Convolution.of(output, args)
     if layout := channels_last_format(images, weight):
-        return logical_bytes(weight) * (1 if weight.is_contiguous(memory_format=layout) else 2)
+        buffers = plan.strided_buffers() if plan and args["transposed"] else 0
+        return logical_bytes(weight) + copied_bytes(layout, images, weight) + buffers
+    copies = made_contiguous("input")(output, args)
+    if plan:
+        peak = plan.to_source(args["bias"] is not None) if args["transposed"] else plan.to_target()
+        return copies + peak - logical_bytes(output)
     blocked = logical_bytes(output) if args["transposed"] else _blocked_bytes(output)
     computing = _blocked_bytes(images, is_source=True) + logical_bytes(weight) + blocked
     if args["transposed"] and max(args["stride"]) == 1:
         computing += blocked
     unblocking = blocked + logical_bytes(output) * (1 + args["transposed"])
-    copies = made_contiguous("input")(output, args)
     return int(copies + max(computing, unblocking) - logical_bytes(output))
 
 
 def _convolution_backward(gradients: tuple[Tensor | None, ...], args: dict[str, Any]) -> int:
     images, weight, incoming = args["input"], args["weight"], args["grad_output"]
     if not _convolves_with_onednn(args):
-        return _column_bytes(incoming, args)
+        return unfolded_convolution.backward(gradients, args)
     for_input, for_weight = logical_bytes(gradients[0]), logical_bytes(gradients[1])
-    is_wide = weight.shape[-1] > _WIDEST_DIRECT_FILTER
-    per_thread = 4 * for_weight + (_column_bytes(incoming, args) // len(images)) * bool(for_weight)
+    is_wide = weight.shape[-1] > WIDEST_DIRECT_FILTER
+    columns = unfolded_convolution.column_bytes(incoming, args)
+    per_thread = 4 * for_weight + columns * bool(for_weight)
     fallback = torch.get_num_threads() * per_thread if is_wide else 0
+    plan = None if _uses_avx512() else Avx2Convolution.of(incoming, args)
     if layout := channels_last_format(images, weight):
-        copy = 0 if incoming.is_contiguous(memory_format=layout) else logical_bytes(incoming)
-        return copy + logical_bytes(weight) + max(fallback, 2 * for_weight)
+        if plan and for_weight:
+            fallback = plan.for_weight_in_channels_last()
+        copies = copied_bytes(layout, incoming, images)
+        return copies + logical_bytes(weight) + max(fallback, 2 * for_weight)
+    copies = made_contiguous("grad_output", "input")(gradients, args)
+    if plan:
+        to_input = plan.to_target if args["transposed"] else plan.to_source
+        peak = max(for_input and to_input(), for_input + (for_weight and plan.to_weight()))
+        return copies + peak - for_input - for_weight
     strided = max(args["stride"]) > 1 and args["groups"] == 1 and not args["transposed"]
     blocked_in = _blocked_bytes(images)
     blocked_out = _blocked_bytes(incoming, is_source=args["transposed"])
@@ -109,7 +114,6 @@ def _convolution_backward(gradients: tuple[Tensor | None, ...], args: dict[str, 
     if for_weight:
         operands = fallback or blocked_out + _blocked_bytes(images, is_source=True)
         stages.append(for_input + for_weight + operands)
-    copies = made_contiguous("grad_output", "input")(gradients, args)
     return copies + max(stages) - for_input - for_weight
 
 
@@ -133,6 +137,11 @@ def _lstm_layer(op: Op, *args: Any) -> tuple[Tensor, ...]:
         per_sample = steps * gates_and_outputs + 2 * (steps + 1) * (states + state_gradients)
         workspace = workspace.new_empty(batch * per_sample, dtype=torch.uint8)
     return output, hidden, cell, workspace
+
+
+def _lstm_by_grad_mode(proceed: Redispatch, *args: Any) -> Any:
+    """The kernel keeps a workspace if grad is enabled, whatever its last argument says."""
+    return proceed(*args[:-1], torch.is_grad_enabled())
 
 
 def _lstm_scratch(result: Any, args: dict[str, Any]) -> int:
@@ -160,6 +169,7 @@ def _matrix_product(result: Tensor, args: dict[str, Any]) -> int:
 
 
 KERNELS: Rules = {"mkldnn_rnn_layer": _lstm_layer}
+INTERCEPTORS: Rules = {"mkldnn_rnn_layer": _lstm_by_grad_mode}
 SCRATCH: Rules = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,

@@ -1,0 +1,29 @@
+"""The CPU's rules. Phantoms claim this device, so torch itself picks kernels and autocasts."""
+
+from nbsize.libraries import quirks
+from nbsize.tracer.kernels import common, fused_transformer
+from nbsize.tracer.kernels.cpu import dense_operands, onednn, promotion, work_buffers
+from nbsize.tracer.kernels.rules import KernelRules
+
+
+def cpu_rules() -> KernelRules:
+    return KernelRules(
+        kernels={
+            **common.KERNELS,
+            **dense_operands.KERNELS,
+            **work_buffers.KERNELS,
+            **onednn.KERNELS,
+        },
+        scratch={
+            **common.SCRATCH,
+            **promotion.SCRATCH,
+            **dense_operands.SCRATCH,
+            **work_buffers.SCRATCH,
+            **onednn.SCRATCH,
+            **quirks.CPU_SCRATCH,
+        },
+        elementwise_scratch=promotion.promoted_operands,
+        expansions=fused_transformer.expansions(),
+        interceptors=onednn.INTERCEPTORS,
+        estimated_ops=onednn.ESTIMATED_OPS,
+    )

@@ -1,0 +1,168 @@
+"""oneDNN's float32 convolutions with AVX2.
+
+A convolution is three computations: its result, its input's gradient and its weight's. For each,
+oneDNN has a direct kernel on copies whose channels are in blocks of eight, and where that does not
+apply it unfolds the operands as they lie. A transposed convolution is the same three, with input
+and result exchanged. ``ONEDNN_VERBOSE=1`` shows which kernel ran.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbsize.introspect.tensors import logical_bytes
+from nbsize.records.units import round_up
+
+_LANES = 8
+#: Wider filters have no direct kernel in backward.
+WIDEST_DIRECT_FILTER = 14
+#: Going forward, a thread unfolds about as much at a time as its cache holds.
+_CACHED_COLUMN_BYTES = 384 * 1024
+#: A typical size of the buffer that a thread takes to undo a stride. It ranges from half to double.
+_STRIDED_BUFFER_BYTES = 68 * 1024
+#: Threads share out the samples for the weight's gradient only if each would get fewer positions.
+_POSITIONS_FOR_A_THREAD = 256
+
+
+def _blocked(images: Tensor) -> int:
+    channels = images.shape[1]
+    return logical_bytes(images) // channels * round_up(channels, _LANES)
+
+
+@dataclass(frozen=True)
+class Avx2Convolution:
+    """A ``to_`` method gives the most bytes that one computation holds, its result among them."""
+
+    source: Tensor
+    target: Tensor
+    weight: Tensor
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+    @classmethod
+    def of(cls, output: Tensor, args: dict[str, Any]) -> "Avx2Convolution":
+        ends = (output, args["input"]) if args["transposed"] else (args["input"], output)
+        names = "weight", "stride", "padding", "dilation", "groups"
+        return cls(*ends, *(args[name] for name in names))
+
+    def to_target(self) -> int:
+        result = logical_bytes(self.target)
+        if not self._is_direct_forward():
+            columns = min(self._columns(), _CACHED_COLUMN_BYTES) * self._threads()
+            return result + max(columns, result)
+        if self.groups == 1 and self.source.shape[1] < _LANES and not self._is_pointwise():
+            operands = logical_bytes(self.weight)
+        else:
+            operands = _blocked(self.source) + self._blocked_weight()
+        return _blocked(self.target) + max(operands + self._subsampled(), result)
+
+    def to_source(self, adds_bias: bool = False) -> int:
+        result, is_dilated = logical_bytes(self.source), max(self.dilation) > 1
+        if self._is_depthwise():
+            is_direct = not is_dilated
+        elif max(self.stride) == 1:
+            is_direct = self._fills_blocks() and self.weight.shape[-1] <= WIDEST_DIRECT_FILTER
+        elif is_dilated:
+            is_direct = False
+        else:
+            # This kernel is channels-last, and its result is copied twice on the way back.
+            operands = logical_bytes(self.target) + self._blocked_weight() + self.strided_buffers()
+            return result + max(operands, 2 * result)
+        if not is_direct:
+            return result + max(self._columns() * self._threads(), result)
+        operands = _blocked(self.target) + self._blocked_weight()
+        # This kernel cannot add a bias, so that is done from a second copy of its result.
+        return _blocked(self.source) + max(operands + adds_bias * _blocked(self.source), result)
+
+    def to_weight(self) -> int:
+        result = logical_bytes(self.weight)
+        if not self._is_direct_for_weight():
+            return result + self._unfolding_for_weight()
+        if self.groups == 1 and self.source.shape[1] == 3 and not self._is_pointwise():
+            return result + max(_blocked(self.target), result)
+        operands = _blocked(self.source) + _blocked(self.target) + self._subsampled()
+        return self._blocked_weight() + max(operands, result)
+
+    def strided_buffers(self) -> int:
+        """What ``to_source`` takes beside its operands in channels-last."""
+        is_taken = max(self.stride) > 1 and not self._is_depthwise()
+        return torch.get_num_threads() * _STRIDED_BUFFER_BYTES if is_taken else 0
+
+    def for_weight_in_channels_last(self) -> int:
+        """Such operands are read as they lie, and the direct kernel pads each group's channels."""
+        if self._never_direct_for_weight() or self.weight.shape[-1] > WIDEST_DIRECT_FILTER:
+            return self._unfolding_for_weight()
+        if self._is_depthwise() and self._is_direct_for_weight():
+            return 0
+        outputs, inputs = len(self.weight) // self.groups, self.weight.shape[1]
+        pairs = self.groups * round_up(outputs, _LANES) * round_up(inputs, _LANES)
+        return pairs * logical_bytes(self.weight[0, 0])
+
+    def _unfolding_for_weight(self) -> int:
+        """Beside its columns, a thread has room for four copies of the weight."""
+        positions = math.prod(self.target.shape[3 if self.target.dim() == 5 else 2 :])
+        is_shared_out = positions // torch.get_num_threads() < _POSITIONS_FOR_A_THREAD
+        per_thread = self._columns() + 4 * logical_bytes(self.weight)
+        return per_thread * (torch.get_num_threads() if is_shared_out else 1)
+
+    def _is_direct_forward(self) -> bool:
+        sizes = self.weight.shape[2:]
+        spans = [(size - 1) * step + 1 for size, step in zip(sizes, self.dilation, strict=False)]
+        if any(padding >= span for padding, span in zip(self.padding, spans, strict=False)):
+            return False
+        if self._is_depthwise():
+            return self.padding[-1] <= 4
+        is_awkward = sizes[-1] > 7 and any(self.padding) and max(self.stride) > 1
+        return self._fills_blocks() and self.padding[-1] <= 3 and not is_awkward
+
+    def _is_direct_for_weight(self) -> bool:
+        width = self.weight.shape[-1]
+        if self._never_direct_for_weight():
+            return False
+        if self._is_depthwise():
+            return width <= 3 and self.padding[-1] <= width // 2
+        return self._fills_blocks() and self.padding[-1] < width <= WIDEST_DIRECT_FILTER
+
+    def _never_direct_for_weight(self) -> bool:
+        channels = self.source.shape[1]
+        is_narrow_volume = self.source.dim() == 5 and channels != 3 and channels % _LANES != 0
+        return is_narrow_volume or max(self.dilation) > 1
+
+    def _is_depthwise(self) -> bool:
+        return self.groups == self.source.shape[1] == self.target.shape[1] > 1
+
+    def _is_pointwise(self) -> bool:
+        return max(self.weight.shape[2:]) == 1 and not any(self.padding)
+
+    def _fills_blocks(self) -> bool:
+        """Channels can be padded, but not those of each group."""
+        block = _LANES * self.groups
+        return self.groups == 1 or not (
+            self.source.shape[1] % block or self.target.shape[1] % block
+        )
+
+    def _blocked_weight(self) -> int:
+        if self.groups > 1:
+            return logical_bytes(self.weight)
+        outputs, inputs = (round_up(count, _LANES) for count in self.weight.shape[:2])
+        return outputs * inputs * logical_bytes(self.weight[0, 0])
+
+    def _columns(self) -> int:
+        """One group of one sample, unfolded. A volume is unfolded a slice at a time."""
+        if self._is_pointwise() and max(self.stride) == 1:
+            return 0
+        return math.prod(self.target.shape[2:][-2:]) * logical_bytes(self.weight[0])
+
+    def _subsampled(self) -> int:
+        """A strided 1x1 filter first gathers the positions that it reads."""
+        if not self._is_pointwise() or self._is_depthwise():
+            return 0
+        return torch.get_num_threads() * self._columns()
+
+    def _threads(self) -> int:
+        return min(torch.get_num_threads(), len(self.source) * self.groups)
