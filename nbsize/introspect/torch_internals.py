@@ -1,6 +1,6 @@
 """torch's private functions and attributes, so that a torch upgrade breaks little else.
 
-``spare_key.py`` has the rest.
+``spare_key.py`` and ``function_modes.py`` have the rest.
 Ops whose names start with an underscore are not here: the rules name them where they use them.
 """
 
@@ -11,6 +11,8 @@ from typing import Any, Self, cast
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = torch._ops.OpOverload
@@ -287,6 +289,11 @@ def kernel_for_every_device(op: Op) -> Callable[..., Any] | None:
     return None
 
 
+def attention_priority() -> list[SDPBackend]:
+    """The order in which attention's kernels are tried, enabled or not."""
+    return [SDPBackend(number) for number in torch._C._get_sdp_priority_order()]
+
+
 def convolves_with_onednn(args: dict[str, Any]) -> bool:
     """Whether the CPU hands a convolution with these named meta arguments to oneDNN."""
     # A 1-D convolution would be copied into two dimensions before the choice is made.
@@ -369,10 +376,14 @@ def copy_view_permissions(source: torch.Tensor, view: torch.Tensor) -> None:
 
 #: Makes the gradient of 1 that backward starts from.
 SEEDS_BACKWARD: Any = torch.autograd._make_grads
-#: Raises where there is no GPU.
-STARTS_CUDA: Any = torch.cuda._lazy_init
 #: Raises if batch norm would train on one value per channel.
 CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-defined]
+
+
+# CUDA
+
+#: The function, by its owner and name, that torch calls before it first uses a GPU.
+STARTS_CUDA = torch.cuda, "_lazy_init"
 
 
 # Optimizers
@@ -380,6 +391,11 @@ CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-d
 
 def move_scaler_to_cpu(scaler: torch.amp.GradScaler) -> None:
     scaler._device = "cpu"
+
+
+def steps_by_foreach(cls: type[Any]) -> bool:
+    """Whether optimizers default to ``foreach`` for parameters of exactly this class."""
+    return cls in _foreach_supported_types
 
 
 def is_built(optimizer: torch.optim.Optimizer) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nbsize.hardware.allocator_settings import AllocatorSettings, parse_settings
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import Hardware
 from nbsize.options import parsers
@@ -101,13 +102,20 @@ class Options:
     )
     device: Hardware | None = declare(
         parsers.device,
-        '`"cpu"` or [`"cuda"`](cuda.md): whose kernels and allocator to model. Default: the '
-        'model\'s, and `"cuda"` for a meta model',
-        flag=Flag(f"{' or '.join(DEVICES)}: whose kernels to model; needs no GPU", "NAME"),
+        '`"cpu"`, a [card](gpus.md) such as `"T4"` or `"A100 80GB"`, or [`"cuda"`](cuda.md) for '
+        'any Ampere card. Default: the model\'s, and `"cuda"` for a meta model',
+        flag=Flag("cpu, cuda or a card such as T4 or H100; needs no GPU", "NAME"),
         control=Control(
             "choice", "Device", "Whose kernels and allocator to model. No GPU is needed.", DEVICES
         ),
         note=lambda hardware: hardware.name,
+    )
+    allocator: AllocatorSettings | None = declare(
+        parse_settings,
+        "The text of [`PYTORCH_CUDA_ALLOC_CONF`](cuda.md#the-allocator), such as "
+        '`"expandable_segments:True"`',
+        flag=Flag("the text of PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True", "TEXT"),
+        note=lambda settings: settings.text or None,
     )
     loss: Callable[..., Any] | str | None = declare(
         parsers.loss,

@@ -17,6 +17,8 @@ from nbsize.records.errors import RuleError, one_line
 from nbsize.tracer.kernels import inner_ops
 
 Rules = Mapping[str, Callable[..., Any]]
+#: Adds a sentence to the notes. It is for interceptors, since other rules' results are cached.
+Assume = Callable[[str], None]
 
 
 class InvalidCall(RuntimeError):
