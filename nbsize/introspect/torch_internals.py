@@ -79,10 +79,8 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """By ``vmap`` or another transform, or by autograd's ``is_grads_batched``."""
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
-        tensor
-    )
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

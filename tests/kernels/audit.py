@@ -107,7 +107,7 @@ class Call(NamedTuple):
 
     @property
     def name(self):
-        return self.op.overloadpacket.__name__
+        return self.op.overloadpacket.__name__.removesuffix("_")
 
 
 class Finding(NamedTuple):

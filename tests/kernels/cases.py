@@ -28,7 +28,8 @@ def _optimizers(t):
     weight.grad = torch.ones_like(weight)
     for kind in (torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad):
         kind([weight], foreach=True).step()
-    torch.optim.AdamW([weight], fused=True).step()
+    for kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad):
+        kind([weight], fused=True).step()
     nn.utils.clip_grad_norm_([weight], 1.0, foreach=True)
 
 
@@ -62,12 +63,12 @@ ELEMENTWISE = {
     **each(
         F,
         "relu relu6 gelu silu mish elu celu leaky_relu hardswish hardsigmoid hardtanh softplus "
-        "softshrink hardshrink logsigmoid glu dropout alpha_dropout",
+        "softshrink hardshrink logsigmoid glu",
         lambda run, t: run(t.matrix()),
     ),
     **each(
         torch,
-        "add sub rsub mul div pow maximum minimum atan2 remainder fmod floor_divide xlogy "
+        "add sub rsub mul div pow maximum minimum atan2 remainder fmod xlogy "
         "logaddexp eq ne lt le gt ge logical_and logical_or",
         lambda run, t: run(t.matrix(), t.matrix()),
     ),
@@ -88,6 +89,8 @@ ELEMENTWISE = {
     ),
     "where": lambda t: torch.where(t.mask(t.n, 999), t(t.n, 999), t(t.n, 999)),
     "masked_fill": lambda t: t(8, t.n, 99).masked_fill(t.mask(t.n, 99), 0),
+    **each(F, "dropout alpha_dropout", lambda run, t: run(t.matrix().detach(), 0.1, True)),
+    "floor_divide": lambda t: t.target(t.n, 999) // t.target(t.n, 999),
     "prelu": lambda t: F.prelu(t.images(), t.weight(8)),
     "rrelu": lambda t: F.rrelu(t.matrix(), training=True),
     "native_dropout": lambda t: torch.native_dropout(t.matrix(), 0.1, True),
@@ -110,7 +113,7 @@ REDUCTIONS = {
     **each(
         torch,
         "sum nansum mean prod amax amin max min argmax argmin var std var_mean std_mean logsumexp "
-        "median any all count_nonzero cumsum cumprod cummax cummin logcumsumexp "
+        "median nanmedian any all count_nonzero cumsum cumprod cummax cummin logcumsumexp "
         "softmax log_softmax",
         _over_each_dimension,
     ),
@@ -122,7 +125,7 @@ REDUCTIONS = {
     "norms": lambda t: [t.sequences().norm(p, dim) for p in (1, 2, 3) for dim in (1, -1, None)],
     "widening": lambda t: [
         run(t.sequences(), 1, dtype=torch.float64)
-        for run in (torch.sum, torch.mean, torch.cumsum, torch.softmax, torch.norm)
+        for run in (torch.sum, torch.mean, torch.cumsum, torch.softmax)
     ],
     "of masks": lambda t: [
         run(t.mask(t.n, 999), 1) for run in (torch.sum, torch.cumsum, torch.all)
@@ -239,7 +242,7 @@ INDEXING = {
     **each(
         torch,
         "scatter scatter_add",
-        lambda run, t: run(t.matrix(), 1, t.indices(9, 8 * t.n, 64), t.matrix()),
+        lambda run, t: run(t.matrix(), 1, t.indices(9, 8 * t.n, 4 * t.n), t.matrix()),
     ),
     **each(
         torch,
@@ -253,6 +256,9 @@ INDEXING = {
     ),
     "embedding": lambda t: F.embedding(t.indices(500, 8, 4 * t.n), t(500, 64)),
     "embedding bag": lambda t: [_bags(t, mode) for mode in ("sum", "mean", "max")],
+    "embedding bag in inference": lambda t: F.embedding_bag(
+        t.indices(500, 8 * t.n, 16), t.target(500, 64)
+    ),
     "slices": lambda t: (t.matrix()[::2], t.sequences()[1], t.matrix().diagonal()),
     "pieces": lambda t: (t.matrix().chunk(3, 1), t.sequences().unbind()),
     "windows": lambda t: t.sequences().unfold(1, 4, 2),

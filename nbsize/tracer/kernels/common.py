@@ -152,6 +152,8 @@ KERNELS: Rules = {
     "native_batch_norm": _batch_norm,
     "_grouped_mm": _grouped_mm,
     "_foreach_*": _foreach,
+    # They update in place, and have no meta kernel.
+    **dict.fromkeys(("_fused_sgd_", "_fused_adagrad_"), lambda op, *args, **kwargs: None),
 }
 
 

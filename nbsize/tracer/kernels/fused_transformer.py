@@ -6,6 +6,7 @@ expansions allocate and free in the order that the kernels do.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ _PADDING_MASK = 1
 def expansions(fused_attention: FusedAttention | None = None) -> Rules:
     return {
         "_native_multi_head_attention": lambda _, args: _attention(args, fused_attention),
-        "_transformer_encoder_layer_fwd": functools.partial(_encoder_layer, fused_attention),
+        "_transformer_encoder_layer_fwd": functools.partial(
+            _under_callers_autocast, fused_attention
+        ),
     }
 
 
@@ -55,6 +58,14 @@ def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, mask_typ
     if mask_type == _PADDING_MASK:
         blocked = blocked[:, None, None]
     return scores.masked_fill_(blocked, -torch.inf).softmax(-1)
+
+
+def _under_callers_autocast(*args: Any) -> Tensor:
+    """The CPU's autocast acts on the ops inside this kernel, but is off inside a dispatch mode."""
+    with torch.overrides.enable_reentrant_dispatch():
+        is_on = torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu", torch.get_autocast_dtype("cpu")) if is_on else nullcontext():
+        return _encoder_layer(*args)
 
 
 def _encoder_layer(

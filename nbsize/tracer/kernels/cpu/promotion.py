@@ -88,9 +88,8 @@ def _scattered(result: Tensor, args: dict[str, Any]) -> int:
     """Half precision goes through a float32 copy of the result, unless whole rows are moved."""
     index = args["index"]
     moves_rows = args["dim"] == 0 and index.dim() > 1 and not any(index.stride()[1:])
-    is_fast = (
-        moves_rows and result.is_contiguous() and args.get("src", args["self"]).is_contiguous()
-    )
+    source = args.get("src", args["self"])
+    is_fast = moves_rows and result.is_contiguous() and source.is_contiguous()
     return 2 * logical_bytes(result) if result.dtype in HALF and not is_fast else 0
 
 
@@ -116,7 +115,7 @@ SCRATCH: Rules = {
         promoted_operands,
     ),
     **dict.fromkeys(
-        ("gather", "scatter.src", "scatter_.src", "scatter_add", "scatter_add_"), _scattered
+        ("gather", "scatter.*", "scatter_.*", "scatter_add", "scatter_add_"), _scattered
     ),
     **dict.fromkeys(("index_add", "index_add_"), _index_add),
 }
