@@ -70,6 +70,8 @@ class Tracer(torch_internals.DispatchMode):
         self.outside_tensors: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         #: The first failure of a rule, kept in case the model catches it and carries on.
         self.rule_error: RuleError | None = None
+        #: By op, the most bytes that one call of an unaudited kernel read and wrote.
+        self.unaudited: dict[str, int] = {}
         # By identity here and in the cache, since an op's own hash is slow.
         self._handlers: dict[int, Handler | None] = {id(op): item for op, item in handlers.items()}
         self._cache = cache
@@ -248,6 +250,8 @@ class Tracer(torch_internals.DispatchMode):
         in_optimizer = recorder.position.phase == "optimizer" and bool(records)
         op = recorder.op(effect.name, records[0].layer if in_optimizer else None, effect.flops)
         is_per_tensor = in_optimizer and effect.name.startswith("aten::_foreach")
+        if effect.unaudited_bytes > self.unaudited.get(effect.name, 0):
+            self.unaudited[effect.name] = effect.unaudited_bytes
         scratch = None
         if effect.scratch_bytes and recorder.is_recording:
             scratch = recorder.allocate(Allocation(effect.scratch_bytes, op, op.layer, "scratch"))

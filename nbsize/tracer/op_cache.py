@@ -12,8 +12,9 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.tensors import tensors_in
+from nbsize.introspect.tensors import logical_bytes, tensors_in
 from nbsize.introspect.torch_internals import Op
+from nbsize.tracer.kernels.audited import is_covered
 from nbsize.tracer.kernels.rules import KernelRules
 
 #: Shape, strides, storage offset, dtype.
@@ -90,6 +91,8 @@ class Effect:
     written: Sequence[int]
     reshaped: Sequence[tuple[int, Result]]
     scratch_bytes: int
+    #: Of its operands and results, if its kernel has not been audited. Otherwise 0.
+    unaudited_bytes: int
     flops: int | None
     #: False for ops such as ``zeros_like``, which take only a shape from their input.
     reads_values: bool
@@ -150,6 +153,9 @@ def work_out(call: OpCall, rules: KernelRules) -> Effect:
         written=() if torch.Tag.inplace_view in op.tags else written,
         reshaped=reshaped,
         scratch_bytes=rules.scratch_bytes(op, returned, args, kwargs),
+        unaudited_bytes=0
+        if is_covered(op.name(), rules)
+        else logical_bytes(*inputs, *tensors_in(returned)),
         flops=_flops(op, returned, args, kwargs),
         reads_values=not (name.endswith("_like") or name.startswith("new_")),
         makes_one_tensor=is_new and len(new_storages) == 1 and not reshaped,

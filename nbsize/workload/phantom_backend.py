@@ -29,6 +29,7 @@ from nbsize.tracer.handlers import handlers_for
 from nbsize.tracer.holders import Holders
 from nbsize.tracer.interception import intercepting
 from nbsize.tracer.kernels import rules_for
+from nbsize.tracer.kernels.audited import name_unaudited
 from nbsize.tracer.layer_calls import CallTracker, describe
 from nbsize.tracer.op_cache import OpCache
 from nbsize.tracer.phantom import records_in
@@ -200,6 +201,7 @@ class PhantomBackend(Backend):
         self.recorder.stop()
         for caveat in filter(None, map(self.rules.caveat, self.trace.op_names())):
             self.trace.assume(caveat)
+        name_unaudited(self.trace, self.rules, self._tracer.unaudited)
         return False
 
     def clean_up(self, journal: Journal) -> None:
