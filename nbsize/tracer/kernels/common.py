@@ -117,9 +117,18 @@ def _softmax(op: Op, scores: torch.Tensor, dim: int, *args: Any, **kwargs: Any) 
     return op(scores, dim, *args, **kwargs)
 
 
+@functools.cache
+def _folds_into_its_input_size() -> bool:
+    """That depends on the version of torch, so the real kernel folds four values into three."""
+    folded = torch.nn.functional.fold(torch.zeros(2, 2, device="cpu"), (1, 3), (1, 2))
+    return folded.untyped_storage().nbytes() > folded.nbytes
+
+
 def _resized_from_input(op: Op, tensor: torch.Tensor, *args: Any) -> Any:
     """``unfold`` and ``fold`` resize a tensor as large as their input, which never shrinks it."""
     result = op(tensor, *args)
+    if op is torch.ops.aten.col2im.default and not _folds_into_its_input_size():
+        return result
     return result.new_empty(max(tensor.numel(), result.numel()))[: result.numel()].view(
         result.shape
     )
@@ -168,8 +177,8 @@ def _converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
 
 def _unfolded(result: torch.Tensor, args: dict[str, Any]) -> int:
     """The result's first size, if it has to grow, and a dense copy of the input."""
-    outgrown = logical_bytes(args["self"]) if result.numel() > args["self"].numel() else 0
-    return outgrown + made_contiguous("self")(result, args)
+    grows = result.numel() > args["self"].numel()
+    return grows * logical_bytes(args["self"]) + made_contiguous("self")(result, args)
 
 
 def _rolled(result: torch.Tensor, args: dict[str, Any]) -> int:

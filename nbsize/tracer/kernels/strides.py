@@ -18,7 +18,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def _has_channels_last(tensor: Tensor) -> bool:
     """Its strides grow from the channels, through the last dimension, to the batch."""
     steps, least = tensor.stride(), 0
-    if not steps[1] or not tensor.numel():
+    if tensor.dim() not in _CHANNELS_LAST or not steps[1] or not tensor.numel():
         return False
     for dim in (1, *range(tensor.dim() - 1, 1, -1), 0):
         # One value a sample fits either layout, and torch then takes the ordinary one.

@@ -62,6 +62,9 @@ def _attention_backward(result: Any, args: dict[str, Any]) -> int:
 
 def _sort(result: Any, args: dict[str, Any]) -> int:
     """The positions along one row, from which every row of indices starts."""
+    if torch.__version__ >= "2.16":
+        # There the allocator shows nothing but the results.
+        return 0
     values = args["self"]
     return int(_INDEX_BYTES * values.shape[args["dim"]]) if values.dim() else 0
 
