@@ -56,8 +56,8 @@ def test_a_processor_that_repacks_weights_changes_nothing():
 @pytest.mark.parametrize(
     ("capability", "highest"),
     [
-        # The int32 product and two steps of scaling it.
-        ("AVX512", 3 * 4 * 64 * 4),
+        # The product in int32 and in float32, its scales, and the scaled result.
+        ("AVX512", 4 * 4 * 64 * 4),
         # Float32 copies of the rows and the weight, and their product.
         ("AVX2", (4 * 256 + 64 * 256 + 4 * 64) * 4),
     ],

@@ -46,12 +46,12 @@ def _int32_product(result: Any, args: dict[str, Any]) -> int:
 
 
 def _cpu_scaled_matmul(result: Any, args: dict[str, Any]) -> int:
-    """The int32 product and two float32 steps of scaling it, the last of which may be returned.
+    """The int32 product, its float32 copy, the scales of its elements, and the scaled result.
 
     Without AVX-512 the library multiplies float32 copies of both operands, which can take more.
     """
     product = result[0] if isinstance(result, tuple) else result
-    highest = 3 * _int32_product(product, args)
+    highest = 4 * _int32_product(product, args)
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         rows, weight = (args["CA"], args["CB"]) if "CA" in args else (args["A"], args["B"])
         multiplying = torch.float32.itemsize * (rows.numel() + weight.numel() + product.numel())
