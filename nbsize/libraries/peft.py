@@ -16,6 +16,9 @@ from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
 from nbsize.records.errors import one_line
 
 _HALF = (torch.float16, torch.bfloat16)
+#: For these PEFT trains the head, which it knows by name.
+_TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_HEAD_NAMES = ("classifier", "score", "qa_outputs")
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -59,6 +62,16 @@ def config_for(model: nn.Module, rank: int) -> tuple[Any, list[str], list[str]]:
         r=rank, target_modules="all-linear", exclude_modules=excluded
     )
     return config, heads, unfit
+
+
+def trained_whole(model: nn.Module, config: Any) -> set[nn.Module]:
+    """The layers of which PEFT will train a copy, which it cannot do once they are quantized."""
+    names = [*(getattr(config, "modules_to_save", None) or ())]
+    if getattr(config, "task_type", None) in _TASKS_WITH_HEADS:
+        names += _HEAD_NAMES
+    modules = nn.Module.named_modules(model)
+    chosen = [module for name, module in modules if name.endswith(tuple(names))]
+    return {layer for module in chosen for layer in nn.Module.modules(module)}
 
 
 def prepare_quantized(model: nn.Module) -> bool:

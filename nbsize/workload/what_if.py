@@ -105,7 +105,8 @@ def _quantize(model: nn.Module, options: Options) -> list[str]:
     if isinstance(config, str):
         config = quantized_loading.config_for(config, _compute_dtype(model, options))
     sizes = {name: item.numel() for name, item in nn.Module.named_parameters(model)}
-    converted, unfit = quantized_loading.quantize(model, config, options.weight_dtype)
+    spared = peft.trained_whole(model, options.lora)
+    converted, unfit = quantized_loading.quantize(model, config, options.weight_dtype, spared)
     if not converted:
         raise ValueError(
             "quantize found no layer to convert. It takes plain nn.Linear and Conv1D layers whose "
@@ -150,8 +151,8 @@ def _adapt(model: nn.Module, options: Options) -> list[str]:
             notes.append(f"The head, {abridged(heads, _MOST_NAMED)}, is frozen with no adapter.")
         if unfit:
             notes.append(
-                f"lora leaves {abridged(unfit, _MOST_NAMED)} alone. Another layer reads the weight, "
-                "and would pass an adapter by."
+                f"lora leaves {abridged(unfit, _MOST_NAMED)} alone. Another layer reads the "
+                "weight, and would pass an adapter by."
             )
     if options.weight_dtype is None and peft.prepare_quantized(model):
         notes.append(

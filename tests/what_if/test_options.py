@@ -107,9 +107,16 @@ def test_saved_configs():
     assert frame.trainable_params.sum() == ADAPTER
 
 
+def test_a_layer_that_is_trained_whole_is_not_quantized():
+    lora = {"r": RANK, "target_modules": ["0"], "modules_to_save": ["2"]}
+    frame = nbsize.frame(mlp(), X, quantize="nf4", lora=lora)
+    assert frame.grad_bytes.sum() == 4 * (ADAPTER + (WIDTH + 1) * WIDTH)
+
+
 def test_quantized_alone_does_not_train():
     frame = nbsize.frame(mlp(), X, quantize="int8")
-    assert frame.train_peak_bytes.isna().all() and frame.inference_peak_bytes.notna().all()
+    assert frame.train_peak_bytes.isna().all()
+    assert frame.inference_peak_bytes.notna().all()
     assert "Pass lora=" in notes.reasons(frame)["training"]
 
 
@@ -119,10 +126,13 @@ def test_nothing_of_the_users_changes():
     random_state = torch.get_rng_state()
     first, second = (nbsize.frame(model, X, quantize="nf4", lora=config) for _ in range(2))
     assert first.equals(second)
-    assert torch.equal(torch.get_rng_state(), random_state) and config == config_before
-    assert repr(model) == repr(before) and vars(model).keys() == vars(before).keys()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert config == config_before
+    assert repr(model) == repr(before)
+    assert vars(model).keys() == vars(before).keys()
     for now, then in zip(model.parameters(), before.parameters(), strict=True):
-        assert torch.equal(now, then) and now.requires_grad
+        assert torch.equal(now, then)
+        assert now.requires_grad
 
 
 def test_weights_that_could_never_be_allocated():
@@ -162,7 +172,8 @@ def test_checkpointing_behind_a_frozen_embedding():
 def test_layers_whose_weight_is_read_directly_are_left():
     frame = nbsize.frame(TiedAutoencoder(), X, **QLORA)
     assert list(frame.layer[frame.bits == 4]) == ["inner.base_layer"]
-    assert "quantize leaves outer" in said(frame) and "lora leaves outer" in said(frame)
+    assert "quantize leaves outer" in said(frame)
+    assert "lora leaves outer" in said(frame)
 
 
 def test_torchs_own_transformer():

@@ -48,16 +48,16 @@ def config_for(scheme: str, compute_dtype: torch.dtype) -> Any:
 
 
 def quantize(
-    model: nn.Module, config: Any, dtype: torch.dtype | None
+    model: nn.Module, config: Any, dtype: torch.dtype | None, spared: set[nn.Module]
 ) -> tuple[list[str], list[str]]:
     """The names of the layers that it converted, and of those that cannot be.
 
-    ``dtype`` is what the model is loaded in, if not its own.
+    ``dtype`` is what the model is loaded in, if not its own. The ``spared`` layers are skipped too.
     """
     require("bitsandbytes", "quantize")
     if (version := require("transformers", "quantize").__version__).startswith("4."):
         raise ImportError(f"quantize= needs transformers 5 or later, and this is {version}.")
-    skipped, in_use = _skipped(model, config), read_directly(model)
+    skipped, in_use = _skipped(model, config) | spared, read_directly(model)
     converted, unfit = [], []
     for name, layer in linear_layers(model).items():
         if layer in skipped:
