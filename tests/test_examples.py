@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs(path, tmp_path):
-    for library in ("torchvision", "transformers", "peft", "brevitas", "ipykernel"):
+    for library in ("torchvision", "transformers", "peft", "bitsandbytes", "brevitas", "ipykernel"):
         pytest.importorskip(library)
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.read(path, as_version=4)

@@ -3,18 +3,20 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"huggingface_hub": "hub"}
+_EXTRAS = {"huggingface_hub": "hub"} | {
+    name: name for name in ("diffusers", "peft", "transformers")
+}
 
 
-def require(package: str, purpose: str) -> Any:
+def require(module: str, purpose: str) -> Any:
     """``purpose`` starts the error's sentence, as in "Building this model"."""
+    package = module.partition(".")[0]
     try:
-        return importlib.import_module(package)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
+        extra = f", or nbsize's {_EXTRAS[package]} extra" if package in _EXTRAS else ""
         raise ModuleNotFoundError(
-            f"{purpose} needs {package}, which is not installed. Install it, or nbsize's "
-            f"{_EXTRAS.get(package, package)} extra.",
-            name=package,
+            f"{purpose} needs {package}, which is not installed. Install it{extra}.", name=package
         ) from None

@@ -10,8 +10,8 @@ from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.user_code import methods_of
+from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
-from nbsize.libraries.required import require
 from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
 from nbsize.records.errors import one_line
 
@@ -28,7 +28,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 def config_from(settings: Mapping[str, Any]) -> Any:
     """From the contents of an ``adapter_config.json``, or the arguments of ``LoraConfig``."""
-    peft = require("peft", "lora")
+    peft = require("peft", "lora=")
     if "peft_type" not in settings:
         return peft.LoraConfig(**settings)
     return peft.PeftConfig.from_peft_type(**copy.deepcopy(dict(settings)))
@@ -58,7 +58,7 @@ def config_for(model: nn.Module, rank: int) -> tuple[Any, list[str], list[str]]:
         )
     # As a pattern, since PEFT would match a list of names against the ends of other names.
     excluded = "|".join(map(re.escape, heads + unfit)) or None
-    config = require("peft", "lora").LoraConfig(
+    config = require("peft", "lora=").LoraConfig(
         r=rank, target_modules="all-linear", exclude_modules=excluded
     )
     return config, heads, unfit
@@ -83,7 +83,9 @@ def prepare_quantized(model: nn.Module) -> bool:
     flags = ("is_loaded_in_4bit", "is_loaded_in_8bit")
     if not any(getattr(part, flag, False) for part in parts for flag in flags):
         return False
-    require("peft", "lora").prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    require("peft", "lora=").prepare_model_for_kbit_training(
+        model, use_gradient_checkpointing=False
+    )
     model.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
     return True
 
@@ -97,7 +99,7 @@ def add_adapters(model: nn.Module, config: Any) -> None:
         # The others compute their first values from weights or data, and hold the same memory.
         config.init_lora_weights = True
     modes = {module: module.training for module in nn.Module.modules(model)}
-    peft = require("peft", "lora")
+    peft = require("peft", "lora=")
     try:
         peft.get_peft_model(model, config)
     except Exception as error:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import nbsize
 from nbsize.hardware.card_names import find_device, size_note
@@ -105,3 +106,32 @@ def test_the_table_has_a_row_and_two_sources_for_each_card():
 def test_the_table_needs_no_torch():
     script = "import nbsize, sys; nbsize.gpus(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_card_is_the_default_budget():
+    model, x = torch.nn.Tanh(), torch.rand(1, 2**20)
+    usable = nbsize.gpus().set_index("name").loc["T4", "usable_bytes"]
+    # A sample and its result take 4 MiB each, and the allocator rounds neither.
+    assert nbsize.max_batch_size(model, x, device="Tesla T4", mode="eval") == usable // 2**23
+
+
+def test_the_explorers_budget_follows_the_card_until_one_is_typed():
+    memory = nbsize.gpus().set_index("name")["memory_bytes"]
+    explorer = nbsize.show(torch.nn.Linear(2, 2), device="t4")
+    assert explorer.get_state()["_budget"] == memory["T4"]
+    explorer.controls.device.value = "RTX 4090"
+    assert explorer.get_state()["_budget"] == memory["RTX 4090"]
+    explorer.memory = "1GiB"
+    assert explorer.get_state()["_budget"] == 2**30
+    explorer.memory = None
+    explorer.controls.device.value = "cpu"
+    assert explorer.get_state()["_budget"] is None
+
+
+def test_a_name_of_several_sizes_is_noted_and_warned_of():
+    model, x = torch.nn.Tanh(), torch.rand(1, 2**20)
+    notes = nbsize.frame(model, x, device="A100").attrs["nbsize"]
+    assert notes["device"] == "A100 40GB"
+    assert "also sold with 80 GB" in notes["assumptions"]
+    with pytest.warns(nbsize.AssumptionWarning, match="also sold with 80 GB"):
+        nbsize.max_batch_size(model, x, device="A100", mode="eval")

@@ -1,7 +1,8 @@
 """The names that transformers' ``TrainingArguments`` has for bitsandbytes' optimizers."""
 
-import importlib
 from typing import Any
+
+from nbsize.libraries.extras import require
 
 #: The class in ``bitsandbytes.optim``, by name.
 NAMES = {
@@ -29,11 +30,7 @@ _SMALLEST_PAGED = 100_000
 
 
 def optimizer_class(name: str) -> Any:
-    try:
-        module = importlib.import_module("bitsandbytes.optim")
-    except ImportError as error:
-        raise ImportError(f"optimizer={name!r} needs bitsandbytes. Install it.") from error
-    return getattr(module, NAMES[name])
+    return getattr(require("bitsandbytes.optim", f"optimizer={name!r}"), NAMES[name])
 
 
 def is_paged(optimizer: object) -> bool:

@@ -5,21 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries.transformers.generating import stated_length, stated_tokens
+from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
 
 
 def longest_prompt(model: nn.Module, generate: Mapping[str, Any] | None) -> int | None:
     """None if it states no limit. A decoder's new tokens count against it too."""
-    found = (
-        item
-        for item in nn.Module.modules(model)
-        if descends_from(item, "transformers", "PreTrainedModel")
-    )
-    pretrained: Any = next(found, None)
-    if pretrained is None:
+    if not (parts := pretrained_parts(model)):
         return None
-    config = pretrained.config
+    config = parts[0].config
     limit = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
     if generate is None or config.is_encoder_decoder:

@@ -15,8 +15,8 @@ from torch import nn
 
 from nbsize.introspect import torch_internals
 from nbsize.libraries.bitsandbytes.parameters import give_packed_tensors
+from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
-from nbsize.libraries.required import require
 from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
 from nbsize.records.errors import suggestion
 
@@ -25,7 +25,7 @@ _BOOKKEEPING = ("quant_method", "_load_in_4bit", "_load_in_8bit")
 
 
 def config_from(settings: Mapping[str, Any]) -> Any:
-    config_class = require("transformers", "quantize").BitsAndBytesConfig
+    config_class = require("transformers", "quantize=").BitsAndBytesConfig
     known = list(inspect.signature(config_class.__init__).parameters)
     arguments = {key: item for key, item in settings.items() if key not in _BOOKKEEPING}
     for key in arguments:
@@ -54,8 +54,8 @@ def quantize(
 
     ``dtype`` is what the model is loaded in, if not its own. The ``spared`` layers are skipped too.
     """
-    require("bitsandbytes", "quantize")
-    if (version := require("transformers", "quantize").__version__).startswith("4."):
+    require("bitsandbytes", "quantize=")
+    if (version := require("transformers", "quantize=").__version__).startswith("4."):
         raise ImportError(f"quantize= needs transformers 5 or later, and this is {version}.")
     skipped, in_use = _skipped(model, config) | spared, read_directly(model)
     converted, unfit = [], []
@@ -75,7 +75,7 @@ def quantize(
 
 
 def _skipped(model: nn.Module, config: Any) -> set[nn.Module]:
-    quantizers = require("transformers.quantizers.base", "quantize")
+    quantizers = require("transformers.quantizers.base", "quantize=")
     named, parts = config.llm_int8_skip_modules, pretrained_parts(model)
     skipped = _matching(model, named or [])
     for part in parts:
@@ -89,7 +89,9 @@ def _skipped(model: nn.Module, config: Any) -> set[nn.Module]:
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
-    converts = require("transformers.quantizers.quantizers_utils", "quantize").should_convert_module
+    converts = require(
+        "transformers.quantizers.quantizers_utils", "quantize="
+    ).should_convert_module
     return {layer for name, layer in linear_layers(model).items() if not converts(name, patterns)}
 
 
@@ -105,7 +107,7 @@ def _convert(layer: Any, config: Any, dtype: torch.dtype | None) -> bool:
     if is_patched or type(layer.weight) is not nn.Parameter:
         return False
     holder = nn.Sequential(layer)
-    integration = require("transformers.integrations.bitsandbytes", "quantize")
+    integration = require("transformers.integrations.bitsandbytes", "quantize=")
     integration.replace_with_bnb_linear(holder, quantization_config=config)
     new: Any = holder[0]
     if new is layer:
@@ -137,7 +139,7 @@ def _mark_as_quantized(model: Any, config: Any) -> None:
     vars(model).update(is_quantized=True, quantization_method=config.quant_method)
     vars(model)[_loaded_flag(config)] = True
     model.config.quantization_config = config
-    require("transformers.quantizers.base", "quantize")._assign_is_quantized(model)
+    require("transformers.quantizers.base", "quantize=")._assign_is_quantized(model)
 
 
 def _loaded_flag(config: Any) -> str:
