@@ -213,6 +213,9 @@ def _is_assumable(version: Version) -> bool:
     """Small elementwise results are still computed, so that a clamp or a ceiling holds."""
     if not version.from_weights or not is_inexact(version.dtype):
         return False
+    # Detectors stack the corners of their boxes, and then check that they are in order.
+    if version.write is not None and version.write.effect.name == "aten::stack":
+        return version.nbytes > 4 * _SMALL_BYTES
     is_pointwise = (
         version.write is not None and torch.Tag.pointwise in version.write.effect.call.op.tags
     )
