@@ -1,7 +1,7 @@
 """A call of a model's forward, whose tensors may be descriptions instead of memory."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,20 @@ class InputSpec:
 
     shape: Shape
     dtype: torch.dtype
-    fill: int | tuple[int, ...] | None = None
+    fill: int | tuple[Any, ...] | None = None
+    #: Indices, each with the value that is written there over the fill.
+    marks: tuple[tuple[Any, int], ...] = ()
+    #: A sentence for the notes, which holds for as long as this is among the inputs.
+    remark: str = ""
 
     def make(self) -> torch.Tensor:
+        """Under the tracer these are ops on a phantom, which take no memory until it is read."""
+        tensor = self._filled()
+        for index, value in self.marks:
+            tensor[index].fill_(value)
+        return tensor
+
+    def _filled(self) -> torch.Tensor:
         if isinstance(self.fill, tuple):
             return torch.tensor(self.fill, dtype=self.dtype).expand(self.shape).clone()
         if self.fill is None and (self.dtype.is_floating_point or self.dtype.is_complex):
@@ -59,6 +70,8 @@ class Example:
     target_resize: Resize | None = None
     #: What was done to the user's inputs, as sentences for the notes.
     remarks: tuple[str, ...] = ()
+    #: Changes a setting of the twin, without which it would refuse these inputs.
+    adjust_twin: Callable[[torch.nn.Module], None] | None = None
 
     def keywords(self, *, training: bool) -> dict[str, Any]:
         return self.kwargs | self.labels if training else self.kwargs
@@ -102,6 +115,10 @@ class Example:
         if self.resize and isinstance(leaf, torch.Tensor) and _has_batch(leaf, self.resize):
             shape[self.resize.dim] = self.resize.new
         return f"{dtype_name(leaf.dtype)} {shape_text(shape)}"
+
+
+#: ``probe(count, example)`` is ``count(twin, kwargs)`` on a twin, or None where that fails.
+Probe = Callable[[Callable[[Any, dict[str, Any]], int], Example], int | None]
 
 
 def leaves(value: Any) -> Iterator[InputSpec | torch.Tensor]:
