@@ -204,6 +204,8 @@ def _make_twin(subject: Subject, backend: Backend) -> list[Node]:
 
 def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Backend) -> Run:
     training = workload.name == "train"
+    if example.adjust_twin:
+        example.adjust_twin(nodes[0].module)
     backend.watch(nodes, workload.name)
     if workload.sets_mode:
         what = f"The model's {'train' if training else 'eval'}()"
