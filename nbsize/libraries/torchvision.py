@@ -15,7 +15,9 @@ def examples(model: Any, batch: int, dtype: torch.dtype) -> Iterator[Example]:
     origin = "as is usual for this torchvision model"
     family = " ".join(cls.__module__ for cls in type(model).__mro__)
     if "models.detection" in family:
-        size = getattr(model.transform, "fixed_size", None) or (model.transform.min_size[-1],) * 2
+        # A batch is padded to its widest image, which the transform has cut down to `max_size`.
+        widest = model.transform.min_size[-1], model.transform.max_size
+        size = getattr(model.transform, "fixed_size", None) or widest
         images = [InputSpec((3, *size), dtype) for _ in range(batch)]
         targets = [_detection_target(model, size, dtype) for _ in range(batch)]
         yield Example((images,), {}, {"targets": targets}, origin, batch)

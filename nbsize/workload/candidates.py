@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from nbsize.inputs import first_layer
-from nbsize.inputs.example import Example, InputSpec, of_tensors, with_target
+from nbsize.inputs.example import Example, InputSpec, Probe, leaves, of_tensors, with_target
 from nbsize.introspect.tensors import tensors_in
-from nbsize.libraries.transformers import config_inputs
+from nbsize.libraries import declared_inputs
+from nbsize.libraries.transformers import config_inputs, image_prompts, text_batches
 from nbsize.options.declared import Options
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Shape
@@ -22,44 +23,68 @@ _MOST_INPUTS_TO_TRY_AS_IDS = 4
 
 
 def candidates(
-    source: Source, given: Given, options: Options, hint: first_layer.SizeHint
+    source: Source, given: Given, options: Options, hint: first_layer.SizeHint, probe: Probe
 ) -> Iterator[Example]:
     """Their number and order do not depend on the batch size."""
     target = given.target if options.target is None else options.target
-    for example in _without_target(source, given, options, hint):
+    for example in _without_target(source, given, options, hint, probe):
         # Assumed labels would have the model compute a loss that is not the one asked for.
         if options.step or target is not None or isinstance(options.loss, str):
             example = dataclasses.replace(example, labels={})
-        example = dataclasses.replace(example, remarks=given.remarks + example.remarks)
+        example = dataclasses.replace(example, remarks=given.remarks + _remarks(example))
         yield example if target is None else with_target(example, target, options.batch_dim)
 
 
+def _remarks(example: Example) -> tuple[str, ...]:
+    specs = (leaf for leaf in leaves([example.args, example.kwargs]) if isinstance(leaf, InputSpec))
+    return (*example.remarks, *(spec.remark for spec in specs if spec.remark))
+
+
 def _without_target(
-    source: Source, given: Given, options: Options, hint: first_layer.SizeHint
+    source: Source, given: Given, options: Options, hint: first_layer.SizeHint, probe: Probe
 ) -> Iterator[Example]:
     model, args, kwargs = source.unwrapped, given.args, given.kwargs
     dtype = options.weight_dtype or _float_dtype(source.module)
-    if options.input_size is not None:
-        if args:
-            raise ValueError("Pass example inputs or input_size, not both.")
-        for example in _from_sizes(model, options, dtype):
-            yield _with_keywords(example, kwargs)
-        return
     # Keywords without tensors, such as `use_cache=False`, go with an assumed input.
-    if args or tensors_in(kwargs) or config_inputs.has_main_input(source.module, kwargs):
+    has_inputs = args or tensors_in(kwargs) or config_inputs.has_main_input(source.module, kwargs)
+    if options.input_size is None and has_inputs:
         example = of_tensors(args, kwargs, options.batch_size, options.batch_dim)
         if options.step is None:
             yield from config_inputs.completions(model, example)
         yield example
         return
+    if args:
+        raise ValueError("Pass example inputs or input_size, not both.")
+    image_probe = None if options.step or "pixel_values" in kwargs else probe
+    if options.input_size is None:
+        made_up = _assumed(source, kwargs, options, dtype, hint, image_probe)
+    else:
+        made_up = _from_sizes(model, options, dtype, image_probe)
+    for example in made_up:
+        # A step takes the arguments that it names, and no others.
+        if options.step is None:
+            example = text_batches.as_collated(model, example, kwargs)
+        yield _with_keywords(example, kwargs)
+
+
+def _assumed(
+    source: Source,
+    kwargs: dict[str, Any],
+    options: Options,
+    dtype: torch.dtype,
+    hint: first_layer.SizeHint,
+    image_probe: Probe | None,
+) -> Iterator[Example]:
+    model, batch = source.unwrapped, options.batch_size or 1
+    if image_probe:
+        yield from _while_readable(image_prompts.examples(model, batch, dtype, image_probe))
     declared = _while_readable(source.declared_examples(options, dtype))
     count = first_layer.required_inputs(model.forward, kwargs)
     if options.step is not None:
         count = max(first_layer.required_inputs(options.step, kwargs) - 1, 0)
         declared = _for_step(declared, count)
-    guessed = first_layer.examples(model, options.batch_size or 1, dtype, count, hint)
-    for example in itertools.chain(declared, guessed):
-        yield _with_keywords(example, kwargs)
+    yield from declared
+    yield from first_layer.examples(model, batch, dtype, count, hint)
 
 
 def _for_step(examples: Iterator[Example], count: int) -> Iterator[Example]:
@@ -88,16 +113,24 @@ def _float_dtype(model: nn.Module) -> torch.dtype:
     return next((dtype for dtype in floats if dtype.itemsize > 1), torch.float32)
 
 
-def _from_sizes(model: nn.Module, options: Options, dtype: torch.dtype) -> Iterator[Example]:
+def _from_sizes(
+    model: nn.Module, options: Options, dtype: torch.dtype, image_probe: Probe | None
+) -> Iterator[Example]:
     assert options.input_size is not None
     shapes = _with_batch(list(options.input_size.values()), options)
     dim = options.batch_dim
     batch = next((shape[dim] for shape in shapes if len(shape) > dim), None)
     for dtypes in _dtype_choices(model, options, dtype, len(shapes)):
         specs = dict(zip(options.input_size, map(InputSpec, shapes, dtypes), strict=True))
-        if list(specs) == [0] and batch and options.step is None:
-            built = config_inputs.examples_around(model, specs[0], batch, dtype)
-            if built:
+        first, main = next(iter(specs.items()), (None, None))
+        is_main = first in (0, declared_inputs.main_input_name(model))
+        if main and is_main and len(specs) == 1 and batch and options.step is None:
+            if image_probe:
+                yield from _while_readable(
+                    image_prompts.examples(model, batch, dtype, image_probe, main)
+                )
+            around = declared_inputs.examples_around(model, main, batch, dtype)
+            if built := list(_while_readable(around)):
                 yield from built
                 continue
         args = tuple(spec for key, spec in specs.items() if isinstance(key, int))

@@ -1,0 +1,53 @@
+"""Finding a Hugging Face model, and reading its config and the signature of its forward."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from nbsize.introspect.ancestry import descends_from
+
+Parameters = Mapping[str, inspect.Parameter]
+
+_CONFIG_PARTS = ("vision_config", "text_config", "audio_config", "encoder", "backbone_config")
+
+
+def find_pretrained(model: nn.Module) -> Any:
+    """The model itself, or the first one inside an adapter, a compiler or the user's wrapper."""
+    found = (
+        item
+        for item in nn.Module.modules(model)
+        if descends_from(item, "transformers", "PreTrainedModel")
+    )
+    return next(found, None)
+
+
+def called_directly(model: nn.Module) -> Any:
+    """The Hugging Face model whose keyword arguments this one takes, or None."""
+    if descends_from(model, "transformers", "PreTrainedModel") or descends_from(model, "peft"):
+        return find_pretrained(model)
+    return None
+
+
+def parameters_of(model: nn.Module) -> Parameters:
+    """Those of the forward, without ``self``."""
+    return dict(list(inspect.signature(type(model).forward).parameters.items())[1:])
+
+
+def is_required(name: str, accepted: Parameters) -> bool:
+    return name in accepted and accepted[name].default is inspect.Parameter.empty
+
+
+def has_task(model: nn.Module, *words: str) -> bool:
+    """transformers names a class for its task, as in ``BertForMultipleChoice``."""
+    return any(word in cls.__name__ for cls in type(model).__mro__ for word in words)
+
+
+def setting(config: Any, *names: str, default: Any = None) -> Any:
+    """The first of these settings, in the config or in one of its parts."""
+    for holder in (config, *(getattr(config, part, None) for part in _CONFIG_PARTS)):
+        for name in names:
+            if value := getattr(holder, name, None):
+                return value
+    return default
