@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 
-from nbsize.inputs.example import Example
+from nbsize.inputs.example import Example, Probe
 from nbsize.inputs.first_layer import SizeHint
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.options.declared import Options
@@ -17,6 +17,7 @@ from nbsize.workload.given import Given
 from nbsize.workload.lightning_passes import lightning_passes
 from nbsize.workload.passes import Passes, Tracing, default_passes, needs_two_samples, own_passes
 from nbsize.workload.phantom_backend import ForwardError
+from nbsize.workload.probes import Probes
 from nbsize.workload.runner import CopyError
 
 _WHAT_TO_PASS = "Pass example inputs, as in frame(model, x), or input_size=(batch, ...)."
@@ -33,6 +34,7 @@ class InputSearch:
         self._given = given
         #: By the options that decide the candidates: the misfit of each before the one chosen.
         self._rejected: dict[Hashable, list[int]] = {}
+        self._probes = Probes()
 
     def trace(self, tracing: Tracing, options: Options) -> Passes:
         """Raises if the user's own inputs fail. Where no guess works, says why instead."""
@@ -52,7 +54,7 @@ class InputSearch:
         failures: list[tuple[Example, ForwardError]] = []
         doubtful: tuple[Passes, list[int]] | None = None
         try:
-            for example in self._untried(options, hint):
+            for example in self._untried(options, hint, self._probes.through(tracing)):
                 is_our_batch = bool(example.origin) and options.batch_size is None
                 may_double = is_our_batch and example.batch_size == 1
                 try:
@@ -89,9 +91,9 @@ class InputSearch:
             return lightning_passes(tracing, example, options, model)
         return default_passes(tracing, example, options)
 
-    def _untried(self, options: Options, hint: SizeHint) -> Iterator[Example]:
+    def _untried(self, options: Options, hint: SizeHint, probe: Probe) -> Iterator[Example]:
         """Every candidate, or once one has been chosen, that one alone under these options."""
-        examples = candidates(self._source, self._given(options), options, hint)
+        examples = candidates(self._source, self._given(options), options, hint, probe)
         rejected = self._rejected.get(_candidates_key(options))
         if rejected is None:
             yield from examples
@@ -119,7 +121,7 @@ class InputSearch:
 
     def _outline(self, options: Options, why: str) -> Passes:
         reasons = {"memory": why}
-        example = next(self._untried(options, SizeHint()), None)
+        example = next(self._untried(options, SizeHint(), lambda *_: None), None)
         if example is None:
             return Passes(reasons=reasons | {"forward": _NO_INPUT})
         try:
