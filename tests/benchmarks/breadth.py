@@ -1,6 +1,6 @@
-"""The bare ``nbsize.frame(model)`` on every torchvision model and many timm and Hugging Face ones.
+"""The bare ``nbsize.frame(model)`` on every torchvision model and many of other libraries.
 
-python -m tests.benchmarks.breadth [--device cpu] [NAME_PART ...]
+python -m tests.benchmarks.breadth [--device cpu] [--batch-size 2] [NAME_PART ...]
 
 Models are built on the meta device, at their full size, unless their constructor needs values.
 """
@@ -11,6 +11,7 @@ import time
 import warnings
 from collections import Counter
 
+import diffusers
 import timm
 import torch
 import torchvision
@@ -18,6 +19,7 @@ import transformers
 
 import nbsize
 from nbsize.records import notes
+from tests.assumed_inputs import published
 
 TIMM = """
 beit_base_patch16_224 botnet26t_256 cait_xxs24_224 coat_tiny coatnet_0_rw_224 convit_tiny
@@ -51,6 +53,29 @@ HubertForCTC Speech2TextForConditionalGeneration Wav2Vec2ForCTC WavLMModel
 WhisperForConditionalGeneration BlipForConditionalGeneration CLIPModel LlavaForConditionalGeneration
 SiglipModel
 """
+HEADS = """
+BertForMultipleChoice RobertaForMultipleChoice DebertaV2ForMultipleChoice XLNetForMultipleChoice
+PatchTSTForPrediction PatchTSTForClassification PatchTSTForPretraining PatchTSMixerForRegression
+TimeSeriesTransformerForPrediction InformerForPrediction AutoformerForPrediction
+Pix2StructForConditionalGeneration LlamaForSequenceClassification BertForPreTraining
+BeitForMaskedImageModeling VideoMAEForPreTraining Wav2Vec2ForPreTraining
+Wav2Vec2ForAudioFrameClassification ConditionalDetrForObjectDetection
+DeformableDetrForObjectDetection RTDetrForObjectDetection Mask2FormerForUniversalSegmentation
+"""
+VISION_LANGUAGE = """
+Llava LlavaNext LlavaOnevision Qwen2VL Qwen2_5_VL Qwen3VL Gemma3 PaliGemma Idefics3 InternVL
+Mistral3
+"""
+DIFFUSERS = """
+UNet2DModel sd-1.5 sdxl ControlNetModel UNet3DConditionModel UNetSpatioTemporalConditionModel
+DiTTransformer2DModel PixArtTransformer2DModel SD3Transformer2DModel FluxTransformer2DModel
+SanaTransformer2DModel QwenImageTransformer2DModel CogVideoXTransformer3DModel WanTransformer3DModel
+LTXVideoTransformer3DModel sd-vae VQModel AutoencoderTiny AutoencoderDC AutoencoderKLWan
+AutoencoderOobleck
+"""
+SENTENCE_ENCODERS = "BertModel MPNetModel XLMRobertaModel ModernBertModel Qwen3Model"
+#: Notes that make a complete result less than it seems.
+DOUBTS = ("GPU branch could not be traced", "refused assumed labels", "never reaches")
 
 
 def torchvision_model(name):
@@ -61,10 +86,20 @@ def torchvision_model(name):
 
 def hugging_face_model(name):
     cls = getattr(transformers, name)
-    config = cls.config_class()
-    if name.startswith("Detr"):
-        config = cls.config_class(backbone_config=transformers.ResNetConfig(out_indices=[4]))
-    return cls(config)
+    return cls(cls.config_class(**published.transformers_settings(name)))
+
+
+def vision_language_model(name):
+    return hugging_face_model(f"{name}ForConditionalGeneration")
+
+
+def diffusers_model(name):
+    class_name, settings = published.DIFFUSERS.get(name, (name, {}))
+    return getattr(diffusers, class_name)(**settings)
+
+
+def sentence_encoder(name):
+    return published.sentence_transformer(hugging_face_model(name), max_seq_length=384)
 
 
 def builders():
@@ -72,6 +107,10 @@ def builders():
         ("torchvision", torchvision.models.list_models(), torchvision_model),
         ("timm", TIMM.split(), timm.create_model),
         ("transformers", HUGGING_FACE.split(), hugging_face_model),
+        ("heads", HEADS.split(), hugging_face_model),
+        ("vision-language", VISION_LANGUAGE.split(), vision_language_model),
+        ("diffusers", DIFFUSERS.split(), diffusers_model),
+        ("sentence-encoders", SENTENCE_ENCODERS.split(), sentence_encoder),
     ):
         for name in names:
             yield library, name, functools.partial(build, name)
@@ -85,19 +124,22 @@ def built(build):
         return build()
 
 
-def outcome(model, device):
+def outcome(model, **options):
     try:
-        frame = nbsize.frame(model, device=device)
+        frame = nbsize.frame(model, **options)
     except Exception as error:
         return "crashed", repr(error)
     if frame[["activation_bytes", "train_peak_bytes"]].notna().all(axis=None):
-        return "complete", ""
+        assumptions = frame.attrs["nbsize"]["assumptions"]
+        found = [assumptions.find(doubt) for doubt in DOUBTS if doubt in assumptions]
+        return "complete", " | ".join(assumptions[start : start + 200] for start in found)
     return "incomplete", " ".join(notes.reasons(frame).values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--batch-size", type=int)
     parser.add_argument("names", nargs="*")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -108,7 +150,7 @@ def main():
             continue
         model = built(build)
         started = time.process_time()
-        result, why = outcome(model, arguments.device)
+        result, why = outcome(model, device=arguments.device, batch_size=arguments.batch_size)
         counts[library, result] += 1
         print(f"{name:45} {time.process_time() - started:5.1f} s  {result} {why}", flush=True)
     for (library, result), count in counts.items():

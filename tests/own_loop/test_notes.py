@@ -161,7 +161,7 @@ def test_ids_give_the_same_peak_as_their_size(name, config):
         model = architectures.transformer(name, **config)
     ids = torch.full((4, 128), 5)
     frames = [
-        nbsize.frame(model, input_size=(4, 128)),
+        nbsize.frame(model, input_size=(4, 128), kwargs={"attention_mask": None}),
         nbsize.frame(model, ids),
         nbsize.frame(model, kwargs={"input_ids": ids[:1]}, batch_size=4),
     ]
@@ -176,7 +176,7 @@ def test_a_pretraining_head_trains_as_with_given_labels():
     ids = torch.ones(8, 512).long()
     labels = {"labels": ids.clone(), "next_sentence_label": torch.ones(8).long()}
     given = nbsize.frame(model, ids, kwargs=labels)
-    assumed = nbsize.frame(model, input_size=(8, 512))
+    assumed = nbsize.frame(model, input_size=(8, 512), kwargs={"attention_mask": None})
     assert assumed["train_peak_bytes"].sum() == given["train_peak_bytes"].sum()
 
 

@@ -172,7 +172,8 @@ def test_assumed_labels_give_the_same_step_as_given_ones():
     pytest.importorskip("transformers")
     setup = architectures.language(architectures.llama(), batch=2, tokens=64)
     given = nbsize.frame(setup.model, kwargs=setup.kwargs, mode="train")
-    assumed = nbsize.frame(setup.model, input_size=(2, 64), mode="train")
+    unpadded = {"attention_mask": None}
+    assumed = nbsize.frame(setup.model, input_size=(2, 64), kwargs=unpadded, mode="train")
     assert assumed["train_peak_bytes"].tolist() == given["train_peak_bytes"].tolist()
 
 
