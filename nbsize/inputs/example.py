@@ -22,19 +22,18 @@ class InputSpec:
     shape: Shape
     dtype: torch.dtype
     fill: int | tuple[Any, ...] | None = None
-    #: Indices, each with the value that is written there over the fill.
-    marks: tuple[tuple[Any, int], ...] = ()
+    #: Places in every row, each with the value that it has instead of the fill.
+    marks: tuple[tuple[int | slice, int], ...] = ()
     #: A sentence for the notes, which holds for as long as this is among the inputs.
     remark: str = ""
 
     def make(self) -> torch.Tensor:
-        """Under the tracer these are ops on a phantom, which take no memory until it is read."""
-        tensor = self._filled()
-        for index, value in self.marks:
-            tensor[index].fill_(value)
-        return tensor
-
-    def _filled(self) -> torch.Tensor:
+        if self.marks:
+            # A model that reads the values has each write replayed, so only one is of full size.
+            row = InputSpec(self.shape[-1:], self.dtype, self.fill).make()
+            for place, value in self.marks:
+                row[place].fill_(value)
+            return row.expand(self.shape).clone()
         if isinstance(self.fill, tuple):
             return torch.tensor(self.fill, dtype=self.dtype).expand(self.shape).clone()
         if self.fill is None and (self.dtype.is_floating_point or self.dtype.is_complex):

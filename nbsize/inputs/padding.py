@@ -14,7 +14,7 @@ def needs_padding(shape: Shape) -> bool:
 
 
 def padding_mask(shape: Shape, *, on_left: bool, way_out: str) -> InputSpec:
-    """One token of padding in each row but the first. ``way_out`` tells how to do without.
+    """One token of padding in each row. ``way_out`` tells how to do without.
 
     Any padding at all makes attention build and keep a mask for each pair of tokens. More of it
     would add nothing, and would save memory in the kernels that drop padded tokens.
@@ -22,10 +22,8 @@ def padding_mask(shape: Shape, *, on_left: bool, way_out: str) -> InputSpec:
     if not needs_padding(shape):
         return InputSpec(shape, torch.long, 1)
     edge = 0 if on_left else -1
-    first_row = (0,) * (len(shape) - 1)
-    marks = (((..., edge), 0), ((*first_row, edge), 1))
     remark = (
         "The texts are taken to differ in length, so attention_mask has padding, which can take "
         f"more memory. For texts of one length, {way_out}."
     )
-    return InputSpec(shape, torch.long, 1, marks, remark)
+    return InputSpec(shape, torch.long, 1, ((edge, 0),), remark)

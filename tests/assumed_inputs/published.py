@@ -29,6 +29,7 @@ DIFFUSERS = {
 }
 
 _FORECAST = {"prediction_length": 24, "num_time_features": 2}
+_VICUNA = {"model_type": "llama", "vocab_size": 32_064, "max_position_embeddings": 4096}
 #: By the start of a class's name.
 _TRANSFORMERS = {
     "TimeSeries": _FORECAST,
@@ -37,7 +38,8 @@ _TRANSFORMERS = {
     "BeitForMasked": {"use_mask_token": True},
     "Gemma3ForConditional": {"vision_config": {"image_size": 896, "patch_size": 14}},
     "Idefics3": {"vision_config": {"image_size": 364, "patch_size": 14}},
-    "LlavaNext": {"text_config": {"model_type": "llama", "max_position_embeddings": 4096}},
+    "LlavaFor": {"text_config": _VICUNA},
+    "LlavaNext": {"text_config": _VICUNA},
     "Qwen2VL": {"vision_config": {"hidden_size": 8192}},
     "Qwen2_5_VL": {"vision_config": {"hidden_size": 1280, "out_hidden_size": 8192}},
     "Qwen3VL": {"vision_config": {"out_hidden_size": 4096}},

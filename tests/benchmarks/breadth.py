@@ -132,7 +132,7 @@ def outcome(model, **options):
     if frame[["activation_bytes", "train_peak_bytes"]].notna().all(axis=None):
         assumptions = frame.attrs["nbsize"]["assumptions"]
         found = [assumptions.find(doubt) for doubt in DOUBTS if doubt in assumptions]
-        return "complete", " | ".join(assumptions[start : start + 200] for start in found)
+        return "complete", " | ".join(assumptions[start : start + 400] for start in found)
     return "incomplete", " ".join(notes.reasons(frame).values())
 
 

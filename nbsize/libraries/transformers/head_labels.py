@@ -70,7 +70,7 @@ def _classes(*shape: int) -> InputSpec:
 
 
 def _first_true(batch: int, count: int, share: float) -> InputSpec:
-    marks = (((..., slice(int(share * count))), 1),)
+    marks = ((slice(int(share * count)), 1),)
     return InputSpec((batch, count), torch.bool, 0, marks)
 
 

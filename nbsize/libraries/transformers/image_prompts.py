@@ -87,10 +87,10 @@ def _usual_length(config: Any, image_tokens: int) -> int:
 
 def _prompt(model: Any, shape: tuple[int, int], tokens: int, images: _Inputs) -> Example:
     config, accepted = model.config, parameters_of(model)
-    place = (..., slice(_IMAGE_START, _IMAGE_START + tokens))
+    place = slice(_IMAGE_START, _IMAGE_START + tokens)
     marks: list[tuple[Any, Any]] = [(place, _image_token(config))]
     if opening := setting(config, "vision_start_token_id", "image_start_token_id"):
-        marks.append(((..., _IMAGE_START - 1), opening))
+        marks.append((_IMAGE_START - 1, opening))
     ids = dataclasses.replace(config_shapes.token_ids(model, shape), marks=tuple(marks))
     inputs = {"input_ids": ids, **images}
     if types := next((name for name in _TOKEN_TYPES if name in accepted), None):
