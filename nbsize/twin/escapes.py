@@ -7,6 +7,7 @@ only when a phantom is known to be left, and then through the garbage collector.
 import gc
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -60,8 +61,10 @@ def _remove_from(holders: list[Any], identities: set[int], report: Callable[[str
             for key in keys:
                 report(f"{table.get('__name__', table.get('__module__'))}.{key}")
         elif id(table) not in attributes:
+            # A subclass may forbid deleting, as the outputs of transformers' models do.
+            base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
             for key in keys:
-                del table[key]
+                base.__delitem__(table, key)
 
 
 def _has_attributes(item: Any) -> bool:
