@@ -37,7 +37,10 @@ _TRANSFORMERS = {
     "Autoformer": _FORECAST,
     "BeitForMasked": {"use_mask_token": True},
     "Gemma3ForConditional": {"vision_config": {"image_size": 896, "patch_size": 14}},
-    "Idefics3": {"vision_config": {"image_size": 364, "patch_size": 14}},
+    "Idefics3": {
+        "vision_config": {"image_size": 364, "patch_size": 14},
+        "text_config": {"model_type": "llama", "vocab_size": 128_259},
+    },
     "LlavaFor": {"text_config": _VICUNA},
     "LlavaNext": {"text_config": _VICUNA},
     "Qwen2VL": {"vision_config": {"hidden_size": 8192}},

@@ -29,7 +29,7 @@ def examples(model: nn.Module, batch: int, dtype: torch.dtype) -> Iterator[Examp
 def examples_around(
     model: nn.Module, main: InputSpec, batch: int, dtype: torch.dtype
 ) -> Iterator[Example]:
-    """The user's main input with the rest built to suit it. None for any other kind of model."""
+    """The user's main input with the rest built to suit it. Nothing for another kind of model."""
     if (pretrained := called_directly(model)) is not None:
         for example in _from_config(pretrained, batch, dtype, main):
             yield dataclasses.replace(example, origin="")
