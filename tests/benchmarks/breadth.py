@@ -144,6 +144,7 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     counts = Counter()
     for library, name, build in builders():
         if arguments.names and not any(part in f"{library} {name}" for part in arguments.names):
