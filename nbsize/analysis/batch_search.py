@@ -1,7 +1,7 @@
-"""The largest batch that fits, from as few traces as possible."""
+"""The largest batch that fits, from as few traces as possible. A length is found the same way."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,7 +16,9 @@ _TRUSTED_GUESSES = 4
 _MOST_PREDICTIONS = 4
 
 
-def largest_batch(trace: Callable[[int], Demand], available: int, smallest: int) -> int:
+def largest_batch(
+    trace: Callable[[int], Demand], available: int, smallest: int, largest: int | None = None
+) -> int:
     """``trace`` is slow, and is expected to remember what it has returned.
 
     Most models make the same allocations at any batch, each growing linearly with it. Two traces
@@ -25,15 +27,21 @@ def largest_batch(trace: Callable[[int], Demand], available: int, smallest: int)
     other model, every batch that the search asks about is traced.
     """
 
-    def search(demand: Callable[[int], Demand]) -> int:
-        return largest_fitting(
-            lambda batch: demand(batch).capacity_needed(available), available, smallest
-        )
+    def search(demand: Callable[[int], Demand], traced: Iterable[int] = ()) -> int:
+        def need(batch: int) -> int:
+            return demand(batch).capacity_needed(available)
+
+        return largest_fitting(need, available, smallest, largest, traced)
 
     predictor = _Predictor(trace)
     answer = search(predictor.demand)
     for _ in range(_MOST_PREDICTIONS):
-        if predictor.confirms(answer):
+        if answer == largest:
+            # Nothing larger may be traced.
+            if trace(answer).capacity_needed(available) <= available:
+                return answer
+            answer -= 1
+        elif predictor.confirms(answer):
             return answer
         if not answer or not predictor.start_from(answer):
             break
@@ -42,45 +50,47 @@ def largest_batch(trace: Callable[[int], Demand], available: int, smallest: int)
         except ValueError:
             # Memory that grows in steps may not grow at all between two neighbours.
             break
-    return search(trace)
+    return search(trace, predictor.traced)
 
 
 class _Predictor:
     def __init__(self, trace: Callable[[int], Demand]) -> None:
         self._trace = trace
-        self._traced: dict[int, Demand] = {}
+        self.traced: dict[int, Demand] = {}
         #: Two traced batches whose allocations differ only in size.
         self._pair: tuple[int, int] | None = None
         self._has_predicted = False
 
     def demand(self, batch: int) -> Demand:
-        if batch in self._traced:
-            return self._traced[batch]
+        if batch in self.traced:
+            return self.traced[batch]
         if self._pair is not None:
             self._has_predicted = True
             return self._predict(batch, *self._pair)
         demand = self._trace(batch)
-        for other, known in self._traced.items():
+        for other, known in self.traced.items():
             if all(mine.has_same_timing(theirs) for mine, theirs in _paired(demand, known)):
                 self._pair = other, batch
-        self._traced[batch] = demand
+        self.traced[batch] = demand
         return demand
 
     def start_from(self, batch: int) -> bool:
         """Predict from this batch and the next, if they make the same allocations."""
         self._pair = batch, batch + 1
-        self._traced |= {item: self._trace(item) for item in self._pair}
-        pairs = _paired(self._traced[batch], self._traced[batch + 1])
+        self.traced |= {item: self._trace(item) for item in self._pair}
+        pairs = _paired(self.traced[batch], self.traced[batch + 1])
         return all(one.has_same_timing(other) for one, other in pairs)
 
     def confirms(self, answer: int) -> bool:
         """Whether the answer rests on traces alone, or one more trace is as predicted."""
-        untraced = [batch for batch in (answer, answer + 1) if batch not in self._traced]
+        untraced = [batch for batch in (answer, answer + 1) if batch not in self.traced]
         if not self._has_predicted or not untraced:
             return True
+        predicted_demand = self.demand(untraced[0])
+        self.traced[untraced[0]] = self._trace(untraced[0])
         return all(
             real.has_same_timing(predicted) and np.array_equal(real.sizes, predicted.sizes)
-            for predicted, real in _paired(self.demand(untraced[0]), self._trace(untraced[0]))
+            for predicted, real in _paired(predicted_demand, self.traced[untraced[0]])
         )
 
     def _predict(self, batch: int, first: int, second: int) -> Demand:
@@ -89,9 +99,9 @@ class _Predictor:
             sizes = np.maximum(base.sizes + per_sample * (batch - first), 1)
             return dataclasses.replace(base, sizes=sizes)
 
-        pairs = _paired(self._traced[first], self._traced[second])
+        pairs = _paired(self.traced[first], self.traced[second])
         schedule, history = (extended(*pair) for pair in pairs)
-        return dataclasses.replace(self._traced[first], schedule=schedule, history=history)
+        return dataclasses.replace(self.traced[first], schedule=schedule, history=history)
 
 
 def _paired(one: Demand, other: Demand) -> list[tuple[Schedule, Schedule]]:
@@ -99,21 +109,26 @@ def _paired(one: Demand, other: Demand) -> list[tuple[Schedule, Schedule]]:
 
 
 def largest_fitting(
-    need: Callable[[int], int], budget: int, smallest: int = 1, largest: int | None = None
+    need: Callable[[int], int],
+    budget: int,
+    smallest: int = 1,
+    largest: int | None = None,
+    cheap: Iterable[int] = (),
 ) -> int:
     """The largest batch, up to ``largest``, with ``need(batch) <= budget``. Otherwise 0.
 
     A peak is the highest of several amounts that each grow linearly with the batch. So a line
     through two known batches meets the budget near the answer, and exactly at it once the same
     amount is the highest for both. The search follows such lines: upwards until a batch is too
-    large, then inwards.
+    large, then inwards. It starts from the ``cheap`` batches, whose need is as good as known.
     """
     known = {smallest: need(smallest)}
     if known[smallest] > budget:
         return 0
 
     def fits(batch: int) -> bool:
-        known[batch] = need(batch)
+        if batch not in known:
+            known[batch] = need(batch)
         return known[batch] <= budget
 
     def crossing(first: int, second: int) -> int:
@@ -123,6 +138,10 @@ def largest_fitting(
 
     ceiling = largest or _LARGEST_BATCH
     low, high = smallest, min(smallest * _GROWTH, ceiling)
+    for batch in sorted(batch for batch in cheap if smallest < batch <= ceiling):
+        low, high = max(known), batch
+        if not fits(batch):
+            break
     while fits(high):
         if high == largest:
             return high

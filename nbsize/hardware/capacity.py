@@ -57,7 +57,11 @@ class Replays:
         A rough answer is only worked out until it is clear on which side of the budget it lies.
         """
         deciding = budget if is_rough else None
-        least = max(run.search(self._live, deciding) for run in self._runs)
+        least = 0
+        for run in self._runs:
+            least = max(least, run.search(self._live, deciding))
+            if deciding is not None and deciding < least:
+                return least
         if budget is None or budget < least:
             return least
         failing = [run for run in self._runs if run.reserved_within(budget) is None]
@@ -68,8 +72,11 @@ class _Replayer:
     def __init__(
         self, requests: Sequence[Request], make: Callable[[int], CachingAllocator], live: int
     ) -> None:
-        self._requests, self._make = requests, make
-        self.unhurried = max(replay(requests, make(UNLIMITED)), live)
+        self._requests, self._make, self._live = requests, make, live
+
+    @functools.cached_property
+    def unhurried(self) -> int:
+        return max(replay(self._requests, self._make(UNLIMITED)), self._live)
 
     def reserved_within(self, capacity: int) -> int | None:
         """None if it runs out of memory."""

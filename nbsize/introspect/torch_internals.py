@@ -27,13 +27,15 @@ OPERATOR_TYPES = (
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 #: A context in which ops skip Python and act on a tensor's own metadata and memory.
 without_dispatch = torch._C._DisableTorchDispatch
+without_functions = torch._C.DisableTorchFunction
+has_function_mode = torch._C._is_torch_function_mode_enabled
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 #: ``(cls, size, strides, storage_offset, dtype=, device=)``: a tensor with no memory behind it.
 hollow_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 
 
 # Looked up once, as this runs for every view.
-_WITHOUT_FUNCTIONS, _SET = torch._C.DisableTorchFunction, torch.Tensor.set_
+_SET = torch.Tensor.set_
 
 
 def set_storage(
@@ -44,7 +46,7 @@ def set_storage(
     strides: Sequence[int],
 ) -> None:
     """Point a tensor at a storage, unseen by modes and subclasses."""
-    with without_dispatch(), _WITHOUT_FUNCTIONS():
+    with without_dispatch(), without_functions():
         _SET(tensor, storage, offset, shape, strides)
 
 
@@ -438,7 +440,7 @@ def plain_torch() -> Iterator[None]:
     with (
         torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
         torch._C._DisableFuncTorch(),
-        torch._C.DisableTorchFunction(),
+        without_functions(),
         without_dispatch(),
     ):
         yield

@@ -12,7 +12,7 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.user_code import methods_of
 from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
-from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
+from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.errors import one_line
 
 _HALF = (torch.float16, torch.bfloat16)

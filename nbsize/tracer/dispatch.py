@@ -90,6 +90,13 @@ class Tracer(torch_internals.DispatchMode):
             ):
                 # The subclass goes first, and the ops on its inner tensors come back here.
                 return NotImplemented
+        if torch_internals.has_function_mode():
+            # In backward the mode is on, and would be asked about every shape that is read here.
+            with torch_internals.without_functions():
+                return self._dispatch(func, args, kwargs)
+        return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: Op, args: Sequence[Any], kwargs: Any) -> Any:
         self.op_count += 1
         if not self.op_count % _OPS_PER_CHECK:
             self._check_in()

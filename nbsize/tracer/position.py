@@ -111,7 +111,7 @@ class Position:
         next_node = torch_internals.next_node_number()
         self._line_of_this_op = None
         if next_node != self._next_node:
-            self._line_of_this_op = source_line(sys._getframe(2))
+            self._line_of_this_op = source_line(sys._getframe(3))
             self._node_sources.set_from(self._next_node, self._line_of_this_op)
             self._next_node = next_node
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from nbsize.analysis.batch_search import largest_fitting
+from nbsize.analysis.batch_search import largest_batch
+from nbsize.analysis.requirement import Demand
 from nbsize.inputs.example import leaves
 from nbsize.inputs.lengths import length_dim
 from nbsize.libraries.transformers.length_limits import longest_prompt
@@ -50,9 +51,9 @@ def longest_input(
     """The answer, and a sentence if it is the model's limit and not the memory's."""
     available = budget.available(trials.demand(start))
 
-    def need(length: int) -> int:
+    def trace(length: int) -> Demand:
         try:
-            return trials.demand(length).capacity_needed(available)
+            return trials.demand(length)
         except TraceError as error:
             raise _Fails(length, str(error)) from None
 
@@ -60,27 +61,27 @@ def longest_input(
     ceiling = declared or _LONGEST
     why = "The model's config allows no more" if declared else "nbsize tried no longer one"
     shortest = min(start, ceiling)
-    if need(shortest) > available:
-        shortest = _edge(need, runs=shortest, fails=0)
+    if trials.demand(shortest).capacity_needed(available) > available:
+        shortest = _edge(trace, runs=shortest, fails=0)
     while True:
         try:
-            answer = largest_fitting(need, available, shortest, ceiling)
+            answer = largest_batch(trace, available, shortest, ceiling)
         except _Fails as failure:
             runs = max(length for length in trials.traced if length < failure.length)
-            ceiling = _edge(need, runs, failure.length)
+            ceiling = _edge(trace, runs, failure.length)
             why = f"The model fails on {failure.length:,}: {failure.cause.rstrip('.')}"
         else:
             remark = f"The limit of {answer:,} is the model's own, and not the memory's. {why}."
             return answer, [remark] if answer == ceiling else []
 
 
-def _edge(need: Callable[[int], int], runs: int, fails: int) -> int:
+def _edge(trace: Callable[[int], Demand], runs: int, fails: int) -> int:
     """The length nearest to one that fails at which the model still runs."""
     # Most often that is the very next one.
     guess = fails + (1 if fails < runs else -1)
     while abs(fails - runs) > 1:
         try:
-            need(guess)
+            trace(guess)
             runs = guess
         except _Fails:
             fails = guess

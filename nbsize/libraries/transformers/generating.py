@@ -1,6 +1,5 @@
 """What it takes to call transformers' ``generate()`` so that it runs to its last token."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nbsize.introspect.ancestry import descends_from
+from nbsize.libraries.transformers.pretrained import parameters_of
 
 #: Keywords that nbsize cannot follow, and why.
 _REFUSED = {
@@ -67,7 +67,7 @@ class GenerateCall:
         keywords: dict[str, Any],
     ) -> None:
         self._generator = generator
-        names = list(inspect.signature(type(generator).forward).parameters)[1:]
+        names = parameters_of(generator)
         given = dict(zip(names, args, strict=False)) | kwargs | keywords
         self._given = given
         self.keywords = {key: item for key, item in given.items() if key not in _DROPPED}

@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from nbsize.libraries.transformers.generating import stated_length, stated_tokens
-from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
+from nbsize.libraries.transformers.pretrained import find_pretrained
 
 
 def longest_prompt(model: nn.Module, generate: Mapping[str, Any] | None) -> int | None:
     """None if it states no limit. A decoder's new tokens count against it too."""
-    if not (parts := pretrained_parts(model)):
+    if (pretrained := find_pretrained(model)) is None:
         return None
-    config = parts[0].config
+    config = pretrained.config
     limit = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)
     limit = limit if isinstance(limit, int) and limit > 0 else None
     if generate is None or config.is_encoder_decoder:

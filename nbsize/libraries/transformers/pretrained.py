@@ -23,6 +23,14 @@ def find_pretrained(model: nn.Module) -> Any:
     return next(found, None)
 
 
+def pretrained_parts(model: nn.Module) -> list[Any]:
+    """All the outermost ones."""
+    if descends_from(model, "transformers", "PreTrainedModel"):
+        return [model]
+    parts = [part for child in nn.Module.children(model) for part in pretrained_parts(child)]
+    return list(dict.fromkeys(parts))
+
+
 def called_directly(model: nn.Module) -> Any:
     """The Hugging Face model whose keyword arguments this one takes, or None."""
     if descends_from(model, "transformers", "PreTrainedModel") or descends_from(model, "peft"):

@@ -17,7 +17,7 @@ from nbsize.introspect import torch_internals
 from nbsize.libraries.bitsandbytes.parameters import give_packed_tensors
 from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
-from nbsize.libraries.transformers.pretrained_parts import pretrained_parts
+from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.errors import suggestion
 
 #: A saved config has these beside its arguments.
