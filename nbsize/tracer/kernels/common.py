@@ -178,7 +178,7 @@ def _converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
 def _unfolded(result: torch.Tensor, args: dict[str, Any]) -> int:
     """The result's first size, if it has to grow, and a dense copy of the input."""
     grows = result.numel() > args["self"].numel()
-    return grows * logical_bytes(args["self"]) + made_contiguous("self")(result, args)
+    return int(grows) * logical_bytes(args["self"]) + made_contiguous("self")(result, args)
 
 
 def _rolled(result: torch.Tensor, args: dict[str, Any]) -> int:
