@@ -43,6 +43,8 @@ _GENERATOR = torch.Generator
 #: A tensor remembers the layers that it was computed from, for the ``inputs`` column. One that has
 #: more than this, such as a running sum, is said to come from the layer that computed it.
 _MOST_SOURCES = 16
+#: Their backward adds two tensors itself, which unlike a sum of gradients is never done in place.
+_ADD_IN_THEIR_FORMULA = ("VarMean", "StdMean")
 
 
 class _NeedsRealTensors(Exception):
@@ -286,7 +288,8 @@ class Tracer(torch_internals.DispatchMode):
         # A view's base counts as another holder, so autograd would not add into a view.
         if name == "aten::add.Tensor" and not torch_internals.is_view(given[0]):
             first, total = records[0].allocation, records[-1].allocation
-            if first is not None and total is not None:
+            is_formula = torch_internals.running_node_name().startswith(_ADD_IN_THEIR_FORMULA)
+            if first is not None and total is not None and not is_formula:
                 self.recorder.trace.append(GradientSum(first, total))
 
     def _sources(self, given: list[torch.Tensor]) -> tuple[str, ...]:

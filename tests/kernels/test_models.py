@@ -93,3 +93,7 @@ def test_an_lstm_keeps_no_workspace_without_grad():
 def test_softmax_over_a_dimension_that_does_not_exist(softmax, dim, device):
     with pytest.raises(nbsize.TraceError, match="imension"):
         nbsize.frame(*after_a_linear_layer(lambda x: softmax(x, dim)), device=device)
+
+
+def test_a_sum_inside_a_backward_formula_is_not_in_place():
+    assert_agrees(*after_a_linear_layer(lambda x: sum(torch.var_mean(x, -1))))
