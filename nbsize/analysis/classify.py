@@ -84,7 +84,8 @@ def classify(trace: Trace) -> Footprint:
     rounds_left = trace.rounds()
     for position, event in enumerate(trace.events):
         if type(event) is OpRecord:
-            ops.append(event)
+            if position not in trace.skipped:
+                ops.append(event)
         elif type(event) is Allocation:
             reader.allocate(position, event)
         elif type(event) is Free:

@@ -14,11 +14,13 @@ def timeline_frame(footprint: Footprint) -> pd.DataFrame:
     live = dict.fromkeys(schema.CATEGORY_COLUMNS, 0)
     start = OpRecord("start", "start", schema.ROOT)
     rows: list[tuple[OpRecord, list[int]]] = [(start, list(live.values()))]
+    ran = set(map(id, footprint.ops))
     indices, is_made = footprint.schedule.changes(steady=True)
     for index, made in zip(indices.tolist(), is_made.tolist(), strict=True):
         lifetime = footprint.lifetimes[index]
         live[f"{lifetime.category}_bytes"] += lifetime.nbytes if made else -lifetime.nbytes
-        if made:
+        # What a skipped stretch leaves is there by the next op that counts.
+        if made and (lifetime.persistent or not footprint.is_abridged or id(lifetime.op) in ran):
             op = start if lifetime.persistent else lifetime.op
             if rows[-1][0] is op:
                 rows.pop()

@@ -10,7 +10,7 @@ from nbsize.options.declared import OPTIONS
 from nbsize.options.option import Control
 from nbsize.records import notes
 from nbsize.records.errors import TraceError, one_line
-from nbsize.records.units import parse_bytes
+from nbsize.records.units import format_bytes, parse_bytes
 from nbsize.report import headline
 from nbsize.widget.explorer import Explorer
 
@@ -44,7 +44,7 @@ class Controls(ipywidgets.HBox):  # type: ignore[misc]
         self.memory = ipywidgets.Text(
             _memory_text(explorer.memory),
             description="Memory budget",
-            placeholder="e.g. 24GiB",
+            placeholder=_usual_budget(explorer.frame),
             continuous_update=False,
             tooltip="The memory free on the device, to hold the peaks against. Empty: the card's.",
         )
@@ -84,6 +84,7 @@ class Controls(ipywidgets.HBox):  # type: ignore[misc]
             cause = str(error) if isinstance(error, TraceError | ValueError) else one_line(error)
             self._report("trace", f"{cause} The figures below are from the last trace that worked.")
         else:
+            self.memory.placeholder = _usual_budget(self._explorer.frame)
             self._report("trace", "")
 
     def _set_budget(self, _change: object) -> None:
@@ -131,6 +132,11 @@ def _widget(control: Control, given: Any, traced: notes.Scalar) -> ipywidgets.Va
     return ipywidgets.Dropdown(
         options=list(dict.fromkeys([*choices, value])), value=value, **shared
     )
+
+
+def _usual_budget(frame: pd.DataFrame) -> str:
+    memory = headline.card_memory(frame)
+    return f"Card: {format_bytes(memory)}" if memory else "e.g. 24GiB"
 
 
 def _memory_text(memory: float | str | None) -> str:

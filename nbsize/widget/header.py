@@ -78,7 +78,10 @@ def _facts(frame: pd.DataFrame) -> list[str]:
         texts.append("some of its layers")
     if facts.get("input"):
         texts.append(f"{facts['input']}{' (assumed)' if facts.get('input_assumed') else ''}")
-    texts += [str(facts[name]) for name in ("device", "precision") if facts.get(name)]
+    names = ("device", "precision", "quantize", "generate")
+    texts += [str(facts[name]) for name in names if facts.get(name)]
+    if facts.get("lora"):
+        texts.append(f"LoRA {facts['lora']}")
     trained = "train_peak_bytes" in frame and frame["train_peak_bytes"].notna().any()
     if trained and facts.get("optimizer"):
         texts.append(str(facts["optimizer"]))

@@ -121,6 +121,7 @@ def test_the_explorers_budget_follows_the_card_until_one_is_typed():
     assert explorer.get_state()["_budget"] == memory["T4"]
     explorer.controls.device.value = "RTX 4090"
     assert explorer.get_state()["_budget"] == memory["RTX 4090"]
+    assert explorer.controls.memory.placeholder == "Card: 23.5 GiB"
     explorer.memory = "1GiB"
     assert explorer.get_state()["_budget"] == 2**30
     explorer.memory = None

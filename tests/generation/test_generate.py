@@ -104,6 +104,8 @@ def test_the_timeline_has_the_prompt_and_the_last_token():
     assert list(dict.fromkeys(steps["phase"])) == ["start", "prefill", "decode", "end"]
     highest = steps.groupby("phase")["activation_bytes"].max()
     assert highest["prefill"] < 2_000 * 2 * KIB < highest["decode"]
+    decoding = steps.query("phase == 'decode'")["activation_bytes"]
+    assert decoding.min() >= 50 * 2 * KIB
     assert steps.size_report.chart().to_dict()
 
 
