@@ -40,12 +40,20 @@ def tensors_at(value: Any, main: Shape, dim: int, new: int, name: str = "") -> A
         sizes = [new if index in dims else -1 for index in range(value.dim())]
         return first.expand(sizes).requires_grad_(value.requires_grad) if dims else value
     if not dims:
-        return value
+        return _lengths_at(value, main[dim], new, name)
     places = torch.arange(new, device=value.device)
     if name.endswith("position_ids"):
         return places.expand(len(value), new)
     # In proportion, so that padding stays on its side.
     return value.index_select(dim, places * main[dim] // new)
+
+
+def _lengths_at(value: torch.Tensor, old: int, new: int, name: str) -> torch.Tensor:
+    """If it has the length of each sample, as for packing, those grow in proportion."""
+    if value.dim() != 1 or value.dtype == torch.bool or value.is_meta or not len(value):
+        return value
+    are_lengths = int(value.max()) == old or "len" in name
+    return (value * new // old).clamp(min=1) if are_lengths else value
 
 
 def _long_dims(shape: Shape, main: Shape, dim: int) -> set[int]:

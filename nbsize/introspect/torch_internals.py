@@ -382,8 +382,9 @@ CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-d
 
 # CUDA
 
-#: The function, by its owner and name, that torch calls before it first uses a GPU.
-STARTS_CUDA = torch.cuda, "_lazy_init"
+#: The functions, by owner and name, that torch calls before it first uses a GPU. Some of its
+#: modules hold the first by a name of their own, and only a build with CUDA has the second.
+STARTS_CUDA = ((torch.cuda, "_lazy_init"), (torch._C, "_cuda_init"))
 
 
 # Optimizers

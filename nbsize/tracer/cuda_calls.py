@@ -28,7 +28,7 @@ GPU = torch.device("cuda", 0)
 _HOST = torch.device("cpu")
 REMEMBERED_CPU = (
     'A device that the code remembers as "cpu" is taken to mean the GPU. To put a tensor in host '
-    'memory, write .cpu() or "cpu" in the call.'
+    'memory, write .cpu(), or "cpu" in the call itself.'
 )
 #: What each question gets on the device, and on the host.
 _ANSWERS: dict[Any, tuple[Any, Any]] = {
@@ -37,6 +37,8 @@ _ANSWERS: dict[Any, tuple[Any, Any]] = {
     Tensor.is_cpu.__get__: (False, True),  # type: ignore[attr-defined]
     Tensor.get_device: (0, -1),
 }
+
+_CUDA_TYPES = "torch.cuda."
 
 Place = Literal["device", "host"]
 
@@ -55,6 +57,9 @@ class CudaCalls(TorchFunctionMode):
             **dict.fromkeys(function_modes.factories(), self._make),
             **dict.fromkeys(_ANSWERS, self._answer),
             Tensor.to: self._to,
+            Tensor.type_as: self._to,
+            Tensor.type: self._type,
+            Tensor.new_tensor: self._make_beside,
             Tensor.cuda: functools.partial(self._send, "device"),
             Tensor.cpu: functools.partial(self._send, "host"),
         }
@@ -123,13 +128,18 @@ class CudaCalls(TorchFunctionMode):
             return func(self._moved(given, place), *args[1:], **kwargs)
         return self._call_in(Residence("chosen") if place == "host" else None, func, args, kwargs)
 
+    def _make_beside(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("device") is not None:
+            return self._make(caller, func, args, kwargs)
+        return self._call_in(_residence_of(args[0]), func, args, kwargs)
+
     def _call_in(self, residence: Residence | None, func: Any, args: Any, kwargs: Any) -> Any:
         with self._spaces.making_in(residence):
             return func(*args, **kwargs)
 
     def _to(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor, *rest = args
-        wanted = rest[0] if rest else kwargs.get("device")
+        wanted = rest[0] if rest else kwargs.get("device", kwargs.get("other"))
         place: Place | None = None
         if isinstance(wanted, Tensor):
             place = "host" if _residence_of(wanted) else "device"
@@ -140,6 +150,18 @@ class CudaCalls(TorchFunctionMode):
             elif place is not None:
                 kwargs = kwargs | {"device": "cpu"}
         return self._moved(tensor, place, lambda item: func(item, *rest, **kwargs))
+
+    def _type(self, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The old way to name a dtype and a device at once, as ``torch.cuda.FloatTensor``."""
+        tensor, wanted = args[0], args[1] if args[1:] else kwargs.get("dtype")
+        if wanted is None:
+            is_on_gpu = self._is_told(caller) and _residence_of(tensor) is None
+            return func(tensor).replace("torch.", _CUDA_TYPES) if is_on_gpu else func(tensor)
+        if isinstance(wanted, str) and wanted.startswith(_CUDA_TYPES):
+            wanted = getattr(torch.cuda, wanted.removeprefix(_CUDA_TYPES))
+        if not getattr(wanted, "is_cuda", False):
+            return func(*args, **kwargs)
+        return self._moved(tensor, "device", lambda item: Tensor.to(item, wanted.dtype))
 
     def _send(self, place: Place, caller: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
         layout = {"memory_format": kwargs["memory_format"]} if "memory_format" in kwargs else {}

@@ -31,6 +31,9 @@ _IGNORED = (
     *("empty_cache", "manual_seed", "manual_seed_all", "reset_max_memory_allocated"),
     *("reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize"),
 )
+_OLD_CONSTRUCTORS = [
+    f"{kind}Tensor" for kind in ("Bool", "Byte", "Int", "Long", "Half", "Float", "Double")
+]
 
 
 class NeedsGpu(RuntimeError):
@@ -70,6 +73,8 @@ def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Itera
         caller = first_outside(sys._getframe())
         if name in _IGNORED:
             return None
+        if name == "get_rng_state":
+            return torch.get_rng_state()
         caches = running_caches(caller)
         # Such an answer may be in the cache already, and one trace should be like the next.
         if caches and name in _WITHOUT_GPU:
@@ -93,7 +98,7 @@ def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Itera
     misled: set[Any] = set()
     with ExitStack() as stack:
         stack.callback(forget)
-        for name in {*_WITHOUT_GPU, *_IGNORED, *of_card}:
+        for name in {*_WITHOUT_GPU, *_IGNORED, "get_rng_state", *of_card}:
             for owner in (torch.cuda, torch.accelerator):
                 if hasattr(owner, name):
                     stack.enter_context(diverted(owner, name, functools.partial(answer, name)))
@@ -102,8 +107,17 @@ def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Itera
             stack.enter_context(diverted(owner, "Event", lambda *args, **kwargs: _Idle()))
         stack.enter_context(diverted(torch.cuda, "device", lambda *args: nullcontext()))
         stack.enter_context(diverted(torch, "Generator", lambda original, device=None: original()))
-        stack.enter_context(diverted(*torch_internals.STARTS_CUDA, _refuse_to_start))
+        for name in _OLD_CONSTRUCTORS:
+            make = functools.partial(_instead, getattr(torch, name))
+            stack.enter_context(diverted(torch.cuda, name, make))
+        for owner, name in torch_internals.STARTS_CUDA:
+            if hasattr(owner, name):
+                stack.enter_context(diverted(owner, name, _refuse_to_start))
         yield
+
+
+def _instead(function: Callable[..., Any], original: object, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _refuse_to_start(start: Callable[[], None]) -> None:
@@ -143,6 +157,7 @@ def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., 
         "current_stream": _Idle(),
         "default_stream": _Idle(),
         "stream": nullcontext(),
+        "memory_summary": "",
     }
 
     def constant(value: Any) -> Callable[..., Any]:
@@ -159,6 +174,5 @@ def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., 
             max(total - hardware.context_bytes - in_use(), 0),
             total,
         ),
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
         "is_bf16_supported": lambda including_emulation=True: including_emulation or major >= 8,
     }

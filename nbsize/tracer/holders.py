@@ -65,7 +65,7 @@ class Holders:
                     allocation = Allocation(record.version.nbytes, op, layer, "unregistered")
                     record.allocation = recorder.allocate(allocation, holder=record)
                     if attribute.device == "cpu":
-                        recorder.spaces.settle(record, Residence("found"))
+                        recorder.spaces.find(record, record.version.nbytes)
 
     def find_lazy_weights(self, before: Inventory) -> None:
         """Those that had no size when the inventory was taken."""

@@ -167,7 +167,7 @@ class Recorder:
             storage.record.unregistered_bytes = min(named, real.nbytes())
             # Moving a model to a GPU moves its parameters, but no other tensor that it can reach.
             if tensor.is_cpu and not from_weights and storage.record.residence is None:
-                self.spaces.settle(storage.record, Residence("found"))
+                self.spaces.find(storage.record, storage.record.unregistered_bytes)
         return phantom
 
     def note_read(self, record: StorageRecord) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from nbsize.records.schema import abridged
 from nbsize.records.trace import Trace
+from nbsize.records.units import format_bytes
 from nbsize.tracer.op_cache import Effect
 from nbsize.tracer.storage import StorageRecord
 
@@ -72,14 +73,20 @@ def host_residence(record: StorageRecord) -> Residence | None:
     return residence if residence and residence.reason != "device" else None
 
 
+def _counts_on_host(residence: Residence) -> bool:
+    return residence.current().reason in ("default", "chosen")
+
+
 class Spaces:
     def __init__(self, trace: Trace, has_host: bool) -> None:
         #: False where the CPU itself is being sized.
         self.has_host = has_host
         #: Until it is set, every op can skip the rest.
         self.is_in_use = False
-        #: By layer, the bytes of a table that went to the host because its indices were there.
-        self._tables: dict[str, tuple[int, Residence]] = {}
+        #: By layer, the residence of a table that went to the host because its indices were there.
+        self._tables: dict[str, Residence] = {}
+        #: The size of each tensor that was on the CPU before the step.
+        self._found: list[tuple[int, Residence]] = []
         self._trace = trace
         self._residents: list[tuple[int, Residence]] = []
         self._destination: list[Residence | None] = []
@@ -88,6 +95,11 @@ class Spaces:
         if residence is not None and self.has_host:
             record.residence, self.is_in_use = residence, True
             self.add(record.allocation, residence)
+
+    def find(self, record: StorageRecord, nbytes: int) -> None:
+        """It is a plain tensor that was on the CPU before the step."""
+        self.settle(record, residence := Residence("found"))
+        self._found.append((nbytes, residence))
 
     def add(self, allocation: int | None, residence: Residence | None) -> None:
         if allocation is not None and residence is not None:
@@ -128,19 +140,18 @@ class Spaces:
 
     def hosted(self) -> set[int]:
         """The allocations that count on the host, as far as is known by now."""
-        return {
-            allocation
-            for allocation, residence in self._residents
-            if residence.current().reason in ("default", "chosen")
-        }
+        return {allocation for allocation, place in self._residents if _counts_on_host(place)}
 
     def finish(self) -> None:
         self._trace.on_host.update(self.hosted())
-        tables = {
-            layer: nbytes
-            for layer, (nbytes, residence) in self._tables.items()
-            if residence.current().reason != "device"
-        }
+        left = sum(nbytes for nbytes, residence in self._found if _counts_on_host(residence))
+        if left >= _NOTABLE_BYTES:
+            self._trace.assume(
+                f"{format_bytes(left)} of tensors that are on the CPU now are taken to stay there, "
+                "as the step copies from them to the GPU. On the GPU they would add as much.",
+                left,
+            )
+        tables = [layer for layer, place in self._tables.items() if _counts_on_host(place)]
         if tables:
             self._trace.assume(
                 f"The table of {abridged(tables, _MOST_NAMED)} is taken to be in host memory, "
@@ -161,8 +172,7 @@ class Spaces:
             return first
         if deciding and not (name.startswith(_INDEXING) and found[0][1] is None):
             for record, residence in hosted:
-                is_surprise = residence.reason in ("default", "chosen")
-                if is_surprise and record.version.nbytes >= _NOTABLE_BYTES:
+                if _counts_on_host(residence) and record.version.nbytes >= _NOTABLE_BYTES:
                     self._trace.assume(MIXED)
                 residence.reason = "device"
         return None
@@ -173,4 +183,4 @@ class Spaces:
         is_free_to_move = table.is_weight and table.is_unread and table.residence is None
         if is_free_to_move and residence is not None and residence.reason == "chosen":
             self.settle(table, residence)
-            self._tables[table.layer] = table.version.nbytes, residence
+            self._tables[table.layer] = residence

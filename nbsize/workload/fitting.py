@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from nbsize.analysis.requirement import Demand
 from nbsize.options.declared import Options
-from nbsize.records.units import parse_bytes
+from nbsize.records.units import format_bytes, parse_bytes
 from nbsize.workload.session import Session
 from nbsize.workload.stand_ins import CPU_BY_DEFAULT
 
@@ -45,6 +45,8 @@ class Trials:
         on_trace: Callable[[int], None],
     ) -> None:
         self.traced: dict[int, Demand] = {}
+        #: The keyword arguments that the model was given at each size.
+        self.keywords: dict[int, set[str]] = {}
         self._session, self._options_at, self._on_trace = session, options_at, on_trace
         self._assumptions: dict[int, dict[str, float]] = {}
 
@@ -55,6 +57,7 @@ class Trials:
             name = sizing.required_pass()
             margin = _MARGIN if sizing.passes.traced[name].has_estimates else 0.0
             self.traced[size] = Demand.of(name, sizing.footprints[name], sizing.hardware, margin)
+            self.keywords[size] = set(sizing.passes.traced[name].example.kwargs)
             self._assumptions[size] = sizing.assumptions
             self._on_trace(len(self.traced))
         return self.traced[size]
@@ -66,10 +69,17 @@ class Trials:
         first, last = self.traced[smallest], self.traced[nearest]
         # The answer moves with the part of the peak that grows with the size.
         scale = last.schedule.peak_bytes() - first.schedule.peak_bytes() or budget.nbytes
-        return [
+        doubts = [
             text
             for text, could_add in self._assumptions[nearest].items()
             if could_add > _NOTABLE_CHANGE * scale
             or (text == CPU_BY_DEFAULT and budget.nbytes >= _SMALLEST_GPU)
             or (text == first.hardware.remark and budget.is_the_cards)
         ]
+        card = first.hardware
+        if card.memory_bytes is not None and budget.nbytes > card.memory_bytes:
+            doubts.append(
+                f"The budget is more than the {format_bytes(card.memory_bytes)} that the "
+                f"{card.name} has. Leave memory out to use that."
+            )
+        return doubts

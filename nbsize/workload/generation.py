@@ -134,5 +134,6 @@ class _Generation:
         return model.generate(**self._call.keywords | (changed or {}) | ours)
 
     def _note_output(self, module: Any, args: Any, output: Any) -> None:
-        self._caches = [item for key, item in members(output) if decoder_cache.is_cache(key, item)]
+        latest = [item for key, item in members(output) if decoder_cache.is_cache(key, item)]
+        self._caches = self._caches[-1:] + latest if self._call.is_guided else latest
         self._scores_shape = len(output.logits), output.logits.shape[-1]

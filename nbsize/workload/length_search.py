@@ -53,13 +53,21 @@ def longest_input(
 
     def trace(length: int) -> Demand:
         try:
-            return trials.demand(length)
+            demand = trials.demand(length)
         except TraceError as error:
             raise _Fails(length, str(error)) from None
+        # A prompt that is too short for its image is sized without one. A lone token has no mask.
+        if missing := trials.keywords[start] - trials.keywords[length] - {"attention_mask"}:
+            raise _Fails(length, f"It is too short for {', '.join(sorted(missing))}.")
+        return demand
 
     declared = longest_prompt(model, options.generate)
     ceiling = declared or _LONGEST
-    why = "The model's config allows no more" if declared else "nbsize tried no longer one"
+    why = (
+        "Its config, or the generate option, allows no more"
+        if declared
+        else "nbsize tried no longer one"
+    )
     shortest = min(start, ceiling)
     if trials.demand(shortest).capacity_needed(available) > available:
         shortest = _edge(trace, runs=shortest, fails=0)
@@ -67,8 +75,15 @@ def longest_input(
         try:
             answer = largest_batch(trace, available, shortest, ceiling)
         except _Fails as failure:
-            runs = max(length for length in trials.traced if length < failure.length)
+            shorter = (length for length in trials.traced if shortest <= length < failure.length)
+            runs = max(shorter, default=shortest)
             ceiling = _edge(trace, runs, failure.length)
+            if ceiling == start and start > 1 and not _runs(trace, start - 1):
+                raise TraceError(
+                    f"The model runs on these inputs only while dimension "
+                    f"{length_dim(options.batch_dim)} is {start:,}, so that is no length, or "
+                    f"something else of that size was stretched with it. {failure.cause}"
+                ) from None
             why = f"The model fails on {failure.length:,}: {failure.cause.rstrip('.')}"
         else:
             remark = f"The limit of {answer:,} is the model's own, and not the memory's. {why}."
@@ -80,10 +95,14 @@ def _edge(trace: Callable[[int], Demand], runs: int, fails: int) -> int:
     # Most often that is the very next one.
     guess = fails + (1 if fails < runs else -1)
     while abs(fails - runs) > 1:
-        try:
-            trace(guess)
-            runs = guess
-        except _Fails:
-            fails = guess
+        runs, fails = (guess, fails) if _runs(trace, guess) else (runs, guess)
         guess = (runs + fails) // 2
     return runs
+
+
+def _runs(trace: Callable[[int], Demand], length: int) -> bool:
+    try:
+        trace(length)
+    except _Fails:
+        return False
+    return True

@@ -136,3 +136,10 @@ def test_a_name_of_several_sizes_is_noted_and_warned_of():
     assert "also sold with 80 GB" in notes["assumptions"]
     with pytest.warns(nbsize.AssumptionWarning, match="also sold with 80 GB"):
         nbsize.max_batch_size(model, x, device="A100", mode="eval")
+
+
+def test_a_budget_above_the_cards_memory_is_warned_of():
+    with pytest.warns(nbsize.AssumptionWarning, match="more than the 14.6 GiB that the T4 has"):
+        nbsize.max_batch_size(
+            torch.nn.Tanh(), torch.rand(1, 2**20), device="T4", memory="16GB", mode="eval"
+        )

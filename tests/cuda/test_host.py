@@ -39,6 +39,13 @@ def peaks(model, *inputs, mode="eval", **options):
         (lambda m, x: x.new_zeros(len(x), device="cpu"), 4, 4),
         (lambda m, x: x[torch.arange(len(x))], 4 + 4, 8),
         (lambda m, x: x.to(DEVICE).repeat(5), 4 + 20, 0),
+        (lambda m, x: (x.to(DEVICE) if DEVICE == "cpu" else x).repeat(5), 4 + 20, 0),
+        (lambda m, x: x.to("cpu").to(DEVICE).repeat(5), 4 + 4 + 20, 4),
+        (lambda m, x: x.to(DEVICE).repeat(5).to(torch.device("cpu")), 4 + 20, 20),
+        (lambda m, x: torch.ones(len(x)).type_as(x).repeat(5), 4 + 4 + 20, 4),
+        (lambda m, x: torch.ones(len(x)).type(x.type()).repeat(5), 4 + 4 + 20, 4),
+        (lambda m, x: x.new_tensor(torch.ones(len(x))).repeat(5), 4 + 4 + 20, 4),
+        (lambda m, x: torch.cuda.FloatTensor(len(x)).type(torch.cuda.HalfTensor), 4 + 4 + 2, 0),
         # A real GPU would refuse this, so the ones and their product were on it too.
         (lambda m, x: x + (torch.ones(5, len(x)) * 2).sum(0), 4 + 20 + 20, 0),
     ],
@@ -121,6 +128,12 @@ def test_positions_made_without_a_device_do_not_move_their_table():
 )
 def test_an_attribute_is_on_the_host_only_where_the_code_shows_it(run, on_gpu, on_host):
     assert peaks(Net(run, table=floats(16)), torch.zeros(8)) == (on_gpu, on_host)
+
+
+def test_an_attribute_that_may_have_been_meant_for_the_gpu_is_warned_of():
+    model = Net(lambda m, x: m.table[:8].to(x.device) + x, table=floats(16))
+    with pytest.warns(nbsize.AssumptionWarning, match="16.0 MiB of tensors that are on the CPU"):
+        nbsize.max_batch_size(model, torch.zeros(1, 8), device="cuda", memory="900MiB", mode="eval")
 
 
 def test_a_layer_that_is_sent_to_the_host_frees_the_gpu():

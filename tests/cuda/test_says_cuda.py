@@ -61,6 +61,14 @@ def test_on_the_cpu_it_says_so():
     assert width_of(lambda x: 1 + x.is_cuda + torch.cuda.is_available(), device="cpu") == 1
 
 
+def test_forking_the_generators_needs_no_driver():
+    def forked(x):
+        with torch.random.fork_rng(devices=[x.device]):
+            return 1 + x.is_cuda
+
+    assert width_of(forked) == 2
+
+
 def test_a_default_device_is_followed():
     def made_on_gpu(x):
         with torch.device("cuda"):
@@ -222,6 +230,8 @@ def llama(attention):
 @pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
 def test_transformers_fused_attention_needs_no_package(attention):
     options = {"input_size": (4, 1024), "precision": "bf16-true", "device": "RTX 4090"}
+    # With padding, only torch's own attention would keep a mask.
+    options["kwargs"] = {"attention_mask": None}
     fused, plain = (nbsize.frame(llama(name), **options) for name in (attention, "sdpa"))
     assert "GPU branch" not in notes_of(fused)["assumptions"]
     assert peak(fused) == pytest.approx(peak(plain), rel=0.02)

@@ -40,6 +40,7 @@ def inference_peak(frame):
         (models.llama, 8, {"cache_implementation": "static"}),
         (models.llama, 8, {"return_dict_in_generate": True, "output_scores": True}),
         (models.llama, 8, {"max_new_tokens": None, "max_length": 40}),
+        (models.llama, 8, {"max_new_tokens": 12, "guidance_scale": 2.0}),
         (models.sliding, 4, {}),
         (models.gpt2, 8, {}),
         (models.t5, 8, {}),

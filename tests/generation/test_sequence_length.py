@@ -82,3 +82,30 @@ def test_it_needs_a_length_and_a_budget():
         nbsize.max_sequence_length(nn.Conv2d(3, 3, 1), memory="1GiB")
     with pytest.raises(TypeError, match="Pass a budget"):
         nbsize.max_sequence_length(nn.Linear(2, 2), device="cuda")
+
+
+def test_the_lengths_of_a_packed_batch_grow_with_it():
+    def run(m, x, lengths):
+        return nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True).data.repeat(1, 99)
+
+    inputs = torch.rand(2, 10, 8), torch.tensor([10, 10])
+    length = nbsize.max_sequence_length(Net(run), *inputs, memory=MIB, mode="eval")
+    # The input, its packed copy and 99 more, for two rows of eight floats.
+    assert length == pytest.approx(MIB / (101 * 2 * 8 * 4), abs=1)
+
+
+def test_a_dimension_that_is_no_length():
+    with pytest.raises(nbsize.TraceError, match="only while dimension 1 is 8"):
+        nbsize.max_sequence_length(nn.Conv1d(8, 4, 3), torch.rand(2, 8, 100), memory="1GiB")
+
+
+def test_a_vision_language_model_keeps_its_image():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = models.transformers.LlavaConfig(
+        vision_config={**sizes, "num_hidden_layers": 2, "image_size": 256, "patch_size": 8},
+        text_config={**sizes, "num_hidden_layers": 1, "vocab_size": 4000},
+        image_token_id=9,
+    )
+    # The image is 1,024 tokens, whose logits alone take 15.6 MiB.
+    with warnings.catch_warnings(action="ignore"):
+        assert nbsize.max_sequence_length(config, memory=15 * MIB, mode="eval", device="cpu") == 0

@@ -95,8 +95,16 @@ class GenerateCall:
         return length - start
 
     @property
+    def is_guided(self) -> bool:
+        """Guidance runs the model again on a text of its own, with a second cache."""
+        return self.setting("guidance_scale") not in (None, 1)
+
+    @property
     def can_be_lengthened(self) -> bool:
-        return self._is_encoder_decoder or self._prompt() is not None
+        """Whether a longer prompt leaves the same in memory as generating its tokens would."""
+        keeps_maps = self.setting("return_dict_in_generate") and self.setting("output_attentions")
+        has_prompt = self._is_encoder_decoder or self._prompt() is not None
+        return has_prompt and not (self.is_guided or keeps_maps)
 
     def lengthened(self, tokens: int, decoder_start: int) -> dict[str, Any]:
         """What to put in place of some keywords, so that the prompt has this many more tokens.
