@@ -175,6 +175,12 @@ def searches():
             print(f"max_batch_size in {memory}, {checkpointing=}: {search / once:.1f}x one frame")
 
 
+def generation():
+    size = functools.partial(nbsize.frame, llama_3(), input_size=TOKENS, mode="eval")
+    few, many = race(lambda: size(generate=8), lambda: size(generate=30_000))
+    print(f"generate: {few:.2f} s for 8 tokens, and {many:.2f} s for 30,000")
+
+
 def view_chains():
     for turns in (500, 1000, 1500, 6000):
         print(
@@ -192,6 +198,7 @@ def main():
     against_peers(arguments.skip_memtracker)
     scaling()
     searches()
+    generation()
     view_chains()
     print(
         f"Llama-3.1-405B: {float(in_new_process(RESIDENT_GROWTH)) / 1e6:.0f} MB of resident growth"
