@@ -143,7 +143,8 @@ nbsize.show(model, torch.ones(1024, 256), step=step, optimizer="sgd", memory="10
 def test_a_step_that_leaks_is_not_said_to_fit(run_notebook, tab):
     run_notebook(SHOW_LEAK)
     # In the third step there are the input, three outputs of 1 MiB, and half a MiB for the layer.
-    expect(Screen(tab.page).whole.locator(".verdict")).to_have_text(["! Leaks, full in 95 steps"])
+    # Backward also copies the sum's gradient, which is as large as an output.
+    expect(Screen(tab.page).whole.locator(".verdict")).to_have_text(["! Leaks, full in 94 steps"])
 
 
 def test_controls_trace_again_and_survive_a_failure(run_notebook, tab):
