@@ -42,7 +42,7 @@ def card_memory(frame: pd.DataFrame) -> int | None:
 
 def hangs_on_the_allocator(frame: pd.DataFrame, budget: int) -> bool:
     """Whether a pass could fit only if the allocator gave memory back. That takes a replay."""
-    rows = [row.fillna(sys.maxsize) for _, row in known_peaks(frame).values()]
+    rows = [row.astype("Int64").fillna(sys.maxsize) for _, row in known_peaks(frame).values()]
     return any(
         row["peak_bytes"] <= budget - row["context_bytes"] < row["reserved_bytes"]
         for row in rows

@@ -181,6 +181,7 @@ def test_a_missing_library_is_named(folder, monkeypatch, capsys):
 
 
 def test_a_transformers_pipeline_is_its_model():
+    pytest.importorskip("torchvision")
     model = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=0))
     processor = transformers.ViTImageProcessor()
     pipeline = transformers.pipeline("image-feature-extraction", model, image_processor=processor)
