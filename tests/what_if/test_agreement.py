@@ -73,7 +73,7 @@ def scale_bytes(model):
         ("gpt2", {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}),
     ],
 )
-def test_against_the_real_allocator(tmp_path, family, settings):
+def test_against_the_real_allocator(tmp_path, family, settings, without_native_bfloat16):
     options = {"quantize": settings, "lora": RANK, "device": "cpu"}
     predicted = nbsize.frame(weightless(family), kwargs=BATCH, **options)[TOTALS].sum()
     model = really_built(family, tmp_path, settings)

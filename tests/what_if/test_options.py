@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbsize
 from nbsize.records import notes
+from tests import torchscript
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -203,7 +204,7 @@ def test_sweep():
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "int8"])
-def test_measure(scheme):
+def test_measure(scheme, without_native_bfloat16):
     table = nbsize.measure(mlp(), torch.ones(512, WIDTH), quantize=scheme, lora=RANK, mode="train")
     assert table.ratio["train"] == pytest.approx(1, abs=0.01)
 
@@ -232,7 +233,7 @@ def test_bad_values(options, message):
 def test_models_that_cannot_be_altered(options):
     for model, message in [
         (nn.Conv2d(3, 3, 3), "found no"),
-        (torch.jit.script(mlp()), "found no"),
+        (torchscript.script(mlp()), "found no"),
         (nn.LazyLinear(3), "lazy"),
         (peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"])), "already has adapters"),
     ]:
