@@ -39,6 +39,11 @@ class Hardware:
         return self.capability is not None
 
     @property
+    def is_ampere_or_later(self) -> bool:
+        """From there on a card has bfloat16, TF32 and flash attention."""
+        return self.capability is not None and self.capability >= (8, 0)
+
+    @property
     def device_type(self) -> str:
         """What torch calls it."""
         return "cuda" if self.is_gpu else "cpu"

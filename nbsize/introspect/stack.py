@@ -17,7 +17,7 @@ from nbsize.records.trace import SourceLine
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 _OURS = f"{Path(__file__).parent.parent}{os.sep}"
 _MACHINERY = (_TORCH, _OURS, threading.__file__)
-_CACHED = type(functools.cache(len))
+LRU_CACHE: Any = type(functools.cache(len))
 
 
 def source_line(frame: FrameType | None) -> SourceLine | None:
@@ -59,7 +59,7 @@ def is_importing(frame: FrameType | None) -> bool:
 def running_caches(frame: FrameType) -> list[Any]:
     """The functions under ``functools.cache`` that are running, from ``frame`` outwards."""
     named = (outer.f_globals.get(outer.f_code.co_name) for outer, _ in traceback.walk_stack(frame))
-    return [function for function in named if type(function) is _CACHED]
+    return [function for function in named if type(function) is LRU_CACHE]
 
 
 def forget_locals(error: BaseException) -> None:

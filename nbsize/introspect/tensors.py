@@ -12,6 +12,7 @@ from nbsize.introspect import torch_internals
 
 _DEEPEST = 12
 _NEVER_HOLD_TENSORS = (nn.Module, type, ModuleType, FunctionType, MethodType)
+HALF = (torch.float16, torch.bfloat16)
 SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 Members = Iterable[tuple[Any, Any]]

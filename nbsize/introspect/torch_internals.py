@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nbsize.introspect.overriding import override
+
 Op = torch._ops.OpOverload
 OPERATOR_TYPES = (
     torch._ops.OperatorBase,
@@ -167,33 +169,6 @@ def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[.
     Unlike a hook this works on TorchScript modules, and it leaves fast paths switched on.
     """
     override(module, _call_impl=wrap(module._call_impl), _compiled_call_impl=None)
-
-
-def override(module: nn.Module, **methods: Any) -> None:
-    """Replace methods of one module. A copy of it has the old ones, as these lead back to it."""
-    state = vars(module)
-    if not isinstance(state.get("__getstate__"), _StateWithoutOverrides):
-        state["__getstate__"] = _StateWithoutOverrides(module)
-    for name in methods:
-        state["__getstate__"].replaced.setdefault(name, state.get(name, _ABSENT))
-    state.update(methods)
-
-
-_ABSENT = object()
-
-
-class _StateWithoutOverrides:
-    __slots__ = ("_module", "replaced")
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self.replaced: dict[str, Any] = {"__getstate__": _ABSENT}
-
-    def __call__(self) -> Any:
-        state = type(self._module).__getstate__(self._module)
-        if not isinstance(state, dict):
-            return state
-        return {key: item for key, item in (state | self.replaced).items() if item is not _ABSENT}
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

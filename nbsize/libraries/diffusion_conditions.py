@@ -3,7 +3,6 @@
 The models share names for these arguments, and a few names for the settings that size each.
 """
 
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from nbsize.inputs.example import InputSpec
+from nbsize.introspect.signatures import is_required, parameters_of
 
 #: UNets read CLIP's 77 tokens. Transformers read a language model's, padded to as many as 512.
 _CLIP_TOKENS, _LANGUAGE_MODEL_TOKENS = 77, 512
@@ -38,7 +38,7 @@ class Conditions:
         self._config = model.config
         self._sample = sample
         self._batch = sample.shape[0]
-        self._accepted = dict(list(inspect.signature(type(model).forward).parameters.items())[1:])
+        self._accepted = parameters_of(model)
         usual = _CLIP_TOKENS if "sample" in self._accepted else _LANGUAGE_MODEL_TOKENS
         self._text_length = self._value(*_TEXT_LENGTHS) or usual
 
@@ -60,7 +60,7 @@ class Conditions:
         return InputSpec((self._batch, *shape), self._sample.dtype)
 
     def _is_required(self, name: str) -> bool:
-        return name in self._accepted and self._accepted[name].default is inspect.Parameter.empty
+        return is_required(name, self._accepted)
 
     def _steps(self) -> dict[str, Any]:
         # UNets count their steps, and may look them up. Transformers take a level of noise.

@@ -1,7 +1,6 @@
 """Inputs for diffusers' denoisers and autoencoders: the image, video, sound or latent itself."""
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 
 from nbsize.inputs.example import Example, InputSpec
 from nbsize.introspect.ancestry import descends_from
+from nbsize.introspect.signatures import parameters_of
 from nbsize.libraries.diffusion_conditions import Conditions, config_value
 from nbsize.records.inventory import Shape
 
@@ -50,7 +50,7 @@ def examples_around(model: nn.Module, sample: InputSpec, batch: int) -> Iterator
 
 def main_input_name(model: nn.Module) -> str:
     inner = _called_directly(model)
-    return "" if inner is None else next(iter(_parameter_names(inner)), "")
+    return "" if inner is None else next(iter(parameters_of(inner)), "")
 
 
 def _called_directly(model: nn.Module) -> Any:
@@ -59,13 +59,9 @@ def _called_directly(model: nn.Module) -> Any:
     return next((item for item in inside if descends_from(item, "diffusers", "ModelMixin")), None)
 
 
-def _parameter_names(model: nn.Module) -> list[str]:
-    return list(inspect.signature(type(model).forward).parameters)[1:]
-
-
 def _sample_shapes(model: Any) -> Iterator[tuple[Shape, bool]]:
     """Shapes without the batch, each with whether the config names all of it."""
-    config, names = model.config, _parameter_names(model)
+    config, names = model.config, parameters_of(model)
     channels = config_value(config, *_CHANNELS) or 3
     is_latent = any(name.startswith("timestep") for name in names)
     if not _SAYS_WHERE_PATCHES_LIE.isdisjoint(names):

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
+from nbsize.introspect.tensors import HALF
 from nbsize.introspect.user_code import methods_of
 from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
 from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.errors import one_line
 
-_HALF = (torch.float16, torch.bfloat16)
 #: For these PEFT trains the head, which it knows by name.
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HEAD_NAMES = ("classifier", "score", "qa_outputs")
@@ -136,7 +136,7 @@ def _widen_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     """Inputs that were made for the model in half precision would no longer suit it."""
 
     def widen(value: Any) -> Any:
-        is_half = isinstance(value, torch.Tensor) and value.dtype in _HALF
+        is_half = isinstance(value, torch.Tensor) and value.dtype in HALF
         return value.float() if is_half else value
 
     return tuple(map(widen, args)), {key: widen(item) for key, item in kwargs.items()}

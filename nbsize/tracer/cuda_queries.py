@@ -153,7 +153,7 @@ def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., 
         "get_device_capability": hardware.capability,
         "get_device_properties": properties,
         "is_current_stream_capturing": False,
-        "is_tf32_supported": major >= 8,
+        "is_tf32_supported": hardware.is_ampere_or_later,
         "current_stream": _Idle(),
         "default_stream": _Idle(),
         "stream": nullcontext(),
@@ -174,5 +174,7 @@ def _answers(hardware: Hardware, recorder: Recorder) -> dict[str, Callable[..., 
             max(total - hardware.context_bytes - in_use(), 0),
             total,
         ),
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or major >= 8,
+        "is_bf16_supported": lambda including_emulation=True: (
+            including_emulation or hardware.is_ampere_or_later
+        ),
     }

@@ -36,7 +36,7 @@ class Holders:
         op = recorder.op("weights", ROOT)
         tensors = self._registered_tensors()
         # Weights that were left on the CPU when others went to a GPU are meant to be there.
-        is_split = "cuda" in weight_devices(inventory)
+        is_split = recorder.spaces.has_host and "cuda" in weight_devices(inventory)
         for layer in inventory.layers:
             for weight in weight_tensors(layer):
                 if not weight.nbytes:

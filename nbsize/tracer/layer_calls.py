@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.overriding import override
 from nbsize.introspect.tensors import logical_bytes, stored_parts
 from nbsize.libraries.quirks import results_in
 from nbsize.readers.tree import Node
@@ -63,7 +64,7 @@ class CallTracker:
             else:
                 # Some models call `layer.forward(x)`, which goes round `__call__`.
                 forward = self._wrap_forward(node.name, node.module.forward)
-                torch_internals.override(node.module, forward=forward)
+                override(node.module, forward=forward)
 
     def as_layer(self, weight: torch.Tensor, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function`` as the layer that owns ``weight``, for a part of a fused kernel."""

@@ -11,10 +11,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from nbsize.introspect.stack import LRU_CACHE
 from nbsize.tracer.phantom import Phantom
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.storage import record_of
-from nbsize.twin.journal import LRU_CACHE
 
 _DEEPEST_TUPLE = 3
 

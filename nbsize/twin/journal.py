@@ -21,14 +21,12 @@ import torch
 from torch import nn
 
 from nbsize.introspect.patching import diverted
-from nbsize.introspect.stack import is_inside
+from nbsize.introspect.stack import LRU_CACHE, is_inside
 from nbsize.introspect.tensors import SCALAR_TYPES, tensors_in
 from nbsize.introspect.user_code import globals_used, is_empty, is_users, names_used, variables_of
 from nbsize.output.progress import Progress
 from nbsize.tracer.phantom import records_in
 from nbsize.twin.resources import describe, progress_of
-
-LRU_CACHE = type(functools.cache(len))
 
 _ABSENT = object()
 _CODE = (types.ModuleType, types.FunctionType, type)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from nbsize.hardware.device import Hardware
 from nbsize.inputs.example import Example
-from nbsize.records.errors import CannotTrain, TraceError
+from nbsize.records.errors import TraceError
 from nbsize.records.limits import LimitError
 from nbsize.records.trace import UNBOUNDED
 from nbsize.tracer.cuda_queries import lacks_gpu
@@ -42,7 +42,7 @@ class Attempts:
             return attempt(backend)
         except (LimitError, DoesNotTrain):
             raise
-        except (TraceError, CannotTrain) as error:
+        except TraceError as error:
             if hardware.is_gpu and (backend.has_said_cuda or lacks_gpu(error)):
                 failure = str(error)
             elif not hardware.is_gpu and not self._names_cuda and lacks_gpu(error):

@@ -30,9 +30,9 @@ class Budget:
 
     def available(self, demand: Demand) -> int:
         """What the context leaves for the allocator."""
-        hardware = demand.hardware
-        is_given = self._context is not None and hardware.is_gpu
-        return self.nbytes - ((self._context or 0) if is_given else hardware.context_bytes)
+        if self._context is not None and demand.hardware.is_gpu:
+            return self.nbytes - self._context
+        return self.nbytes - demand.hardware.context_bytes
 
 
 class Trials:

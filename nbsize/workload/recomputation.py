@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.foreign import ForeignLayer
+from nbsize.introspect.overriding import override
 from nbsize.libraries import peft, quirks
 from nbsize.options.parsers import describe_value
 from nbsize.readers.tree import Node
@@ -35,7 +36,7 @@ def recompute_blocks(nodes: list[Node], choice: bool | Sequence[BlockChoice]) ->
             torch_internals.wrap_call(node.module, _recomputed)
         else:
             # The forward and not the call, which a model may go round.
-            torch_internals.override(node.module, forward=_recomputed(node.module.forward))
+            override(node.module, forward=_recomputed(node.module.forward))
     for node in nodes:
         quirks.prepare_recomputation(node.module)
 

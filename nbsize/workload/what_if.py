@@ -21,7 +21,6 @@ from nbsize.options.library_configs import describe_lora, describe_quantize
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Inventory
 from nbsize.records.schema import ROOT, abridged
-from nbsize.tracer.kernels.cuda.features import is_ampere_or_later
 from nbsize.twin.isolation import isolated
 from nbsize.workload.meta_copy import MetaCopy
 from nbsize.workload.passes import Passes
@@ -184,7 +183,7 @@ def _compute_dtype(model: nn.Module, options: Options) -> torch.dtype:
 
 def _card_dtype(options: Options) -> torch.dtype:
     card = options.device
-    lacks_bfloat16 = card is not None and card.is_gpu and not is_ampere_or_later(card)
+    lacks_bfloat16 = card is not None and card.is_gpu and not card.is_ampere_or_later
     return torch.float16 if lacks_bfloat16 else torch.bfloat16
 
 

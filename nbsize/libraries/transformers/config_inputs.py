@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from nbsize.inputs.example import Example, InputSpec, of_tensors, resized
+from nbsize.introspect.signatures import parameters_of
 from nbsize.libraries.transformers import config_shapes, head_labels, time_series
-from nbsize.libraries.transformers.pretrained import called_directly, find_pretrained, parameters_of
+from nbsize.libraries.transformers.pretrained import called_directly, find_pretrained
 
 ORIGIN = "from the model's config"
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.tensors import HALF
 
 _ENTRY = "_flash_attention_forward"
 _USUAL_CALLER = "transformers.integrations.flash_attention"
@@ -44,7 +45,7 @@ def _attend(
     **kwargs: Any,
 ) -> Tensor:
     """The operands are laid out as batch, length, heads and head size."""
-    if hardware.capability is None or hardware.capability < (8, 0):
+    if not hardware.is_ampere_or_later:
         raise RuntimeError(
             f"flash_attention_2 needs an Ampere card or a later one, and the {hardware.name} is "
             'older. Use attn_implementation="sdpa".'
@@ -52,7 +53,7 @@ def _attend(
     operands = [query_states, key_states, value_states]
     if target_dtype is not None and query_states.dtype == torch.float32:
         operands = [item.to(target_dtype) for item in operands]
-    if operands[0].dtype not in (torch.float16, torch.bfloat16):
+    if operands[0].dtype not in HALF:
         raise RuntimeError('flash_attention_2 needs half precision, as with precision="bf16-true".')
     # With padding, the tokens are gathered into new tensors, and the output is scattered back.
     is_padded = attention_mask is not None

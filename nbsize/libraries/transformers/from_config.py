@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from nbsize.introspect.patching import diverted
-from nbsize.introspect.tensors import dtype_name
+from nbsize.introspect.tensors import HALF, dtype_name
 from nbsize.libraries.built import (
     NEVER_RUNS_CODE,
     Built,
@@ -179,7 +179,7 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     patterns: list[str] = []
     if dtype == torch.float16:
         patterns += model._keep_in_fp32_modules or ()
-    if dtype in (torch.float16, torch.bfloat16):
+    if dtype in HALF:
         patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     kept = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
     saved = set(model.state_dict()) if patterns else set()

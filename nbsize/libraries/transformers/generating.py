@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nbsize.introspect.ancestry import descends_from
-from nbsize.libraries.transformers.pretrained import parameters_of
+from nbsize.introspect.signatures import parameters_of
 
 #: Keywords that nbsize cannot follow, and why.
 _REFUSED = {

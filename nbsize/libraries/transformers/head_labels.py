@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from nbsize.inputs.example import InputSpec
+from nbsize.introspect.signatures import Parameters, is_required
 from nbsize.libraries.transformers import time_series
 from nbsize.libraries.transformers.config_shapes import as_plane
-from nbsize.libraries.transformers.pretrained import Parameters, has_task, is_required, setting
+from nbsize.libraries.transformers.pretrained import has_task, setting
 
 #: A call with any of these has the user's own labels.
 LABEL_NAMES = frozenset(

@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from nbsize.inputs.example import Example, InputSpec, Probe
+from nbsize.introspect.signatures import parameters_of
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.transformers import config_shapes, head_labels
 from nbsize.libraries.transformers.config_inputs import ORIGIN
-from nbsize.libraries.transformers.pretrained import called_directly, parameters_of, setting
+from nbsize.libraries.transformers.pretrained import called_directly, setting
 
 #: For a tower that takes any size: the tokens along each side of the image, once merged.
 _TOKENS_ON_A_SIDE = 16

@@ -1,14 +1,10 @@
 """Finding a Hugging Face model, and reading its config and the signature of its forward."""
 
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
-
-Parameters = Mapping[str, inspect.Parameter]
 
 _CONFIG_PARTS = ("vision_config", "text_config", "audio_config", "encoder", "backbone_config")
 
@@ -36,15 +32,6 @@ def called_directly(model: nn.Module) -> Any:
     if descends_from(model, "transformers", "PreTrainedModel") or descends_from(model, "peft"):
         return find_pretrained(model)
     return None
-
-
-def parameters_of(model: nn.Module) -> Parameters:
-    """Those of the forward, without ``self``."""
-    return dict(list(inspect.signature(type(model).forward).parameters.items())[1:])
-
-
-def is_required(name: str, accepted: Parameters) -> bool:
-    return name in accepted and accepted[name].default is inspect.Parameter.empty
 
 
 def has_task(model: nn.Module, *words: str) -> bool:

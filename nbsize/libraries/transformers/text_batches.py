@@ -8,14 +8,9 @@ from torch import nn
 
 from nbsize.inputs.example import Example, InputSpec
 from nbsize.inputs.padding import needs_padding, padding_mask
+from nbsize.introspect.signatures import is_required, parameters_of
 from nbsize.introspect.tensors import tensors_in
-from nbsize.libraries.transformers.pretrained import (
-    called_directly,
-    find_pretrained,
-    has_task,
-    is_required,
-    parameters_of,
-)
+from nbsize.libraries.transformers.pretrained import called_directly, find_pretrained, has_task
 
 _MASK = "attention_mask"
 _WAY_OUT = 'pass kwargs={"attention_mask": None}'

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from nbsize.inputs.example import InputSpec
-from nbsize.libraries.transformers.pretrained import Parameters, has_task, is_required, setting
+from nbsize.introspect.signatures import Parameters, is_required
+from nbsize.libraries.transformers.pretrained import has_task, setting
 from nbsize.records.inventory import Shape
 
 

@@ -11,13 +11,10 @@ from nbsize.libraries import quirks
 from nbsize.tracer.kernels import ctc, products
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 from nbsize.tracer.kernels.strides import (
-    channels_last_format,
     laid_out_as,
     made_contiguous,
     working_format,
 )
-
-__all__ = ["KERNELS", "SCRATCH", "channels_last_format", "loss_terms", "made_contiguous"]
 
 
 def _same_dtypes(op: Op, *args: Any, **kwargs: Any) -> Any:

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.tracer.kernels import common
 from nbsize.tracer.kernels.rules import Rules
 from nbsize.tracer.kernels.strides import first_result, merge_into_one
 
-HALF = (torch.float16, torch.bfloat16)
 _NOT_COMPUTED_WITH = ("condition", "mask", "out")
 _MEAN = 1
 

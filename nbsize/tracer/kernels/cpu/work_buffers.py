@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels import common
-from nbsize.tracer.kernels.cpu.promotion import HALF
 from nbsize.tracer.kernels.rules import Rules
 from nbsize.tracer.kernels.strides import copied_bytes, made_contiguous, working_format
 

@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
-from nbsize.introspect.tensors import dtype_name
-from nbsize.tracer.kernels.cuda.features import HALF, is_ampere_or_later, is_strictly_deterministic
+from nbsize.introspect.tensors import HALF, dtype_name
+from nbsize.tracer.kernels.cuda.features import is_strictly_deterministic
 
 FLASH = SDPBackend.FLASH_ATTENTION
 EFFICIENT = SDPBackend.EFFICIENT_ATTENTION
@@ -102,11 +102,11 @@ def _order(hardware: Hardware) -> list[SDPBackend]:
 def _to_operands(call: AttentionCall, kernel: SDPBackend, hardware: Hardware) -> str | None:
     """The objections that the fused kernels have in common."""
     query, key, value = call.operands
-    if query.dtype == torch.bfloat16 and not is_ampere_or_later(hardware):
+    if query.dtype == torch.bfloat16 and not hardware.is_ampere_or_later:
         return "GPUs before Ampere have no fused kernel for bfloat16, though they do for float16"
     if query.dtype not in HALF and not (kernel == EFFICIENT and query.dtype == torch.float32):
         return f"the operands are {dtype_name(query.dtype)}"
-    if kernel != EFFICIENT and not is_ampere_or_later(hardware):
+    if kernel != EFFICIENT and not hardware.is_ampere_or_later:
         return "the GPU is older than Ampere"
     if not query.dim() == key.dim() == value.dim() == 4:
         return "the query, key and value do not all have four dimensions"
@@ -148,7 +148,7 @@ def _flash_objection(call: AttentionCall, hardware: Hardware) -> str | None:
 
 def _efficient_objection(call: AttentionCall, hardware: Hardware) -> str | None:
     """Tensor cores read 16 bytes at a time, and float32 has them only from Ampere."""
-    if call.query.dtype in HALF or is_ampere_or_later(hardware):
+    if call.query.dtype in HALF or hardware.is_ampere_or_later:
         return _to_misaligned_heads(call)
     return None
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.records.units import round_up
-from nbsize.tracer.kernels.cuda.features import HALF, is_strictly_deterministic
+from nbsize.tracer.kernels.cuda.features import is_strictly_deterministic
 from nbsize.tracer.kernels.rules import Rules
 
 _FLOAT = 4

@@ -14,17 +14,12 @@ import torch
 from torch import Tensor
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.records.units import round_up
-from nbsize.tracer.kernels.cuda.features import (
-    HALF,
-    accumulator_size,
-    is_ampere_or_later,
-    uses_cudnn,
-)
-from nbsize.tracer.kernels.cuda.layout_copies import copied_into, layout_for
+from nbsize.tracer.kernels.cuda.features import accumulator_size, uses_cudnn
 from nbsize.tracer.kernels.cuda.staged_reductions import staging_bytes
 from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.strides import copied_bytes, working_format
 
 ESTIMATE = (
     "cuDNN's convolution workspace is an estimate: a copy of the input, the output and the weight, "
@@ -36,7 +31,7 @@ _TENSOR_CORE_BYTES = 16
 
 def _forward(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
     images, weight = args["input"], args["weight"]
-    copies = copied_into(layout_for(images, weight), images, weight)
+    copies = copied_bytes(working_format(images, weight), images, weight)
     return copies + _workspace(hardware, output, args)
 
 
@@ -46,7 +41,7 @@ def _backward(hardware: Hardware, result: Any, args: dict[str, Any]) -> int:
     for_input, for_weight, for_bias = args["output_mask"]
     held = 0
     if for_input or for_weight:
-        copies = copied_into(layout_for(images, weight), images, weight, incoming)
+        copies = copied_bytes(working_format(images, weight), images, weight, incoming)
         held = copies + _workspace(hardware, incoming, args)
     if for_bias:
         dims = [0, *range(2, incoming.dim())]
@@ -62,7 +57,7 @@ def _workspace(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
         return 0
     if not uses_cudnn(images.dtype, hardware):
         return _unfolded(output, args)
-    is_channels_last = layout_for(images, weight) != torch.contiguous_format
+    is_channels_last = working_format(images, weight) != torch.contiguous_format
     if _has_tensor_cores(images.dtype, hardware):
         converted = [
             _padded_bytes(item)
@@ -79,7 +74,7 @@ def _workspace(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
 def _has_tensor_cores(dtype: torch.dtype, hardware: Hardware) -> bool:
     if dtype == torch.float32:
         cudnn: Any = torch.backends.cudnn
-        return is_ampere_or_later(hardware) and cudnn.conv.fp32_precision == "tf32"
+        return hardware.is_ampere_or_later and cudnn.conv.fp32_precision == "tf32"
     return dtype in HALF
 
 

@@ -4,16 +4,10 @@ import torch
 
 from nbsize.hardware.device import Hardware
 
-HALF = (torch.float16, torch.bfloat16)
-
-
-def is_ampere_or_later(hardware: Hardware) -> bool:
-    return hardware.capability is not None and hardware.capability >= (8, 0)
-
 
 def uses_cudnn(dtype: torch.dtype, hardware: Hardware) -> bool:
     """For convolutions and recurrent layers. torch has kernels of its own for the other cases."""
-    is_supported = dtype != torch.bfloat16 or is_ampere_or_later(hardware)
+    is_supported = dtype != torch.bfloat16 or hardware.is_ampere_or_later
     return is_supported and bool(torch.backends.cudnn.enabled)
 
 

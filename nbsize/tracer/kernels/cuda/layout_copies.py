@@ -7,28 +7,19 @@ import torch
 from torch import Tensor
 
 from nbsize.introspect.spare_key import Redispatch
-from nbsize.introspect.tensors import logical_bytes
-from nbsize.tracer.kernels.common import channels_last_format, made_contiguous
 from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.strides import copied_bytes, made_contiguous, working_format
 
 _MOST_CUDNN_ELEMENTS = 2**31 - 2
-
-
-def layout_for(*tensors: Tensor) -> torch.memory_format:
-    return channels_last_format(*tensors) or torch.contiguous_format
-
-
-def copied_into(layout: torch.memory_format, *tensors: Tensor) -> int:
-    return logical_bytes(
-        *(item for item in tensors if not item.is_contiguous(memory_format=layout))
-    )
 
 
 def _laid_out_as(leader: str, *others: str) -> Callable[[Any, dict[str, Any]], int]:
     """A scratch rule for a kernel that works channels-last if ``leader`` is."""
 
     def scratch(result: Any, args: dict[str, Any]) -> int:
-        return copied_into(layout_for(args[leader]), *(args[name] for name in (leader, *others)))
+        return copied_bytes(
+            working_format(args[leader]), *(args[name] for name in (leader, *others))
+        )
 
     return scratch
 
@@ -46,12 +37,12 @@ def _batch_norm(proceed: Redispatch, images: Tensor, weight: Any, bias: Any, *ar
         and bias is not None
         and weight.dtype in (torch.float32, torch.float64)
     ):
-        images = images.contiguous(memory_format=layout_for(images))
+        images = images.contiguous(memory_format=working_format(images))
     return proceed(images, weight, bias, *args)
 
 
 def _batch_norm_backward(result: Any, args: dict[str, Any]) -> int:
-    return copied_into(layout_for(args["input"]), args["grad_out"])
+    return copied_bytes(working_format(args["input"]), args["grad_out"])
 
 
 INTERCEPTORS: Rules = {"batch_norm": _batch_norm}

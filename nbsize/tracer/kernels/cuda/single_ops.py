@@ -9,8 +9,8 @@ from torch import Tensor
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer.kernels.common import channels_last_format
 from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.strides import channels_last_format
 
 #: By torch's weighted sum of the steps, the samples and the classes.
 _LARGEST_SMALL_CTC = 450

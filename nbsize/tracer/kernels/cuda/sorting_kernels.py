@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nbsize.introspect.tensors import logical_bytes
-from nbsize.tracer.kernels.common import made_contiguous
 from nbsize.tracer.kernels.cuda.features import accumulator_size
 from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.strides import made_contiguous
 
 _INDEX = torch.int64.itemsize
 #: The indices and their positions, each as given, as sorted and in cub's buffer.

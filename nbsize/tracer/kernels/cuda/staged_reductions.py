@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from nbsize.hardware.device import Hardware
+from nbsize.introspect.tensors import HALF
 from nbsize.tracer.kernels import common
-from nbsize.tracer.kernels.cuda.features import HALF, accumulator_size
+from nbsize.tracer.kernels.cuda.features import accumulator_size
 from nbsize.tracer.kernels.rules import Rules
 
 _THREADS_PER_BLOCK, _WARP = 512, 32
