@@ -74,6 +74,7 @@ LTXVideoTransformer3DModel sd-vae VQModel AutoencoderTiny AutoencoderDC Autoenco
 AutoencoderOobleck
 """
 SENTENCE_ENCODERS = "BertModel MPNetModel XLMRobertaModel ModernBertModel Qwen3Model"
+PIPELINES = "DDPM StableDiffusion StableDiffusionXL image-classification"
 #: Notes that make a complete result less than it seems.
 DOUBTS = ("GPU branch could not be traced", "refused assumed labels", "never reaches")
 
@@ -102,6 +103,25 @@ def sentence_encoder(name):
     return published.sentence_transformer(hugging_face_model(name), max_seq_length=384)
 
 
+def pipeline(name):
+    """Without tokenizers, which a trace does not call."""
+    if name == "image-classification":
+        model = hugging_face_model("ViTForImageClassification")
+        return transformers.pipeline(name, model, image_processor=transformers.ViTImageProcessor())
+    with torch.device("cpu"):
+        scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    if name == "DDPM":
+        return diffusers.DDPMPipeline(diffusers.UNet2DModel(sample_size=256), scheduler)
+    vae = diffusers_model("sd-vae")
+    text = transformers.CLIPTextModel(transformers.CLIPTextConfig())
+    if name == "StableDiffusion":
+        parts = vae, text, None, diffusers_model("sd-1.5"), scheduler, None, None
+        return diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False)
+    second = transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig())
+    parts = vae, text, second, None, None, diffusers_model("sdxl"), scheduler
+    return diffusers.StableDiffusionXLPipeline(*parts)
+
+
 def builders():
     for library, names, build in (
         ("torchvision", torchvision.models.list_models(), torchvision_model),
@@ -111,6 +131,7 @@ def builders():
         ("vision-language", VISION_LANGUAGE.split(), vision_language_model),
         ("diffusers", DIFFUSERS.split(), diffusers_model),
         ("sentence-encoders", SENTENCE_ENCODERS.split(), sentence_encoder),
+        ("pipelines", PIPELINES.split(), pipeline),
     ):
         for name in names:
             yield library, name, functools.partial(build, name)
@@ -129,7 +150,9 @@ def outcome(model, **options):
         frame = nbsize.frame(model, **options)
     except Exception as error:
         return "crashed", repr(error)
-    if frame[["activation_bytes", "train_peak_bytes"]].notna().all(axis=None):
+    # A diffusers pipeline has no training step.
+    peak = "inference" if isinstance(model, diffusers.DiffusionPipeline) else "train"
+    if frame[["activation_bytes", f"{peak}_peak_bytes"]].notna().all(axis=None):
         assumptions = frame.attrs["nbsize"]["assumptions"]
         found = [assumptions.find(doubt) for doubt in DOUBTS if doubt in assumptions]
         return "complete", " | ".join(assumptions[start : start + 400] for start in found)
