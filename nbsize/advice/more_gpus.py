@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from nbsize.advice import snippets
@@ -14,8 +14,6 @@ from nbsize.parallel import sharding
 from nbsize.records.parallelism import Parallelism
 
 _MOST_GPUS = 1024
-#: Tensor parallel needs the fast links within one machine.
-_MOST_IN_A_MACHINE = snippets.GPUS_IN_A_MACHINE
 
 
 def ways_on_more_gpus(now: Situation) -> Iterator[Way]:
@@ -26,18 +24,19 @@ def ways_on_more_gpus(now: Situation) -> Iterator[Way]:
     if not now.trains and is_plain and planned_parts(now.model) and layout == Parallelism():
         yield _split(now)
     elif layout.tp:
-        if 2 * layout.tp <= _MOST_IN_A_MACHINE:
+        # Tensor parallel needs the fast links within one machine.
+        if 2 * layout.tp <= snippets.GPUS_IN_A_MACHINE:
             yield _split_further(layout)
     else:
         if now.trains and layout.fsdp and layout.fsdp == layout.ranks and not now.options.offload:
             words = "keep the shards and the optimizer in host memory"
-            code = _sharding_code(now, layout.fsdp, offloads=True)
+            code = _sharding_code(now, offloads=True)(layout.fsdp)
             yield Way("offload", "none", fixed(words, {"offload": True}, code), lowers_floor=True)
         yield _sharded(now, layout)
 
 
 def _split(now: Situation) -> Way:
-    sizes = _MOST_IN_A_MACHINE.bit_length() - 1
+    sizes = snippets.GPUS_IN_A_MACHINE.bit_length() - 1
 
     def change(size: int, earlier: Mapping[str, Any]) -> Change:
         gpus = 2 ** (sizes + 1 - size)
@@ -48,7 +47,7 @@ def _split(now: Situation) -> Way:
 
 
 def _split_further(layout: Parallelism) -> Way:
-    sizes = (_MOST_IN_A_MACHINE // layout.tp).bit_length() - 1
+    sizes = (snippets.GPUS_IN_A_MACHINE // layout.tp).bit_length() - 1
 
     def change(size: int, earlier: Mapping[str, Any]) -> Change:
         wider = dataclasses.replace(layout, tp=layout.tp * 2 ** (sizes + 1 - size))
@@ -64,6 +63,7 @@ def _sharded(now: Situation, layout: Parallelism) -> Way:
     # GPUs that are not fully sharded yet are tried as they are first.
     fewest = 2 * has_now if has_now in (1, layout.fsdp) else has_now
     sizes = max((_MOST_GPUS // fewest).bit_length(), 1)
+    code_for = _sharding_code(now, offloads=now.options.offload)
 
     def change(size: int, earlier: Mapping[str, Any]) -> Change:
         gpus = fewest * 2 ** (sizes - size)
@@ -71,13 +71,13 @@ def _sharded(now: Situation, layout: Parallelism) -> Way:
         whole = now.batch_size * has_now
         each = max(math.ceil(whole / gpus), min(now.batch_size, 2 if now.normalizes_batches else 1))
         words = f"shard over {gpus} GPUs (FSDP2), with a batch of {each} on each"
-        code = _sharding_code(now, gpus, offloads=now.options.offload)
+        code = code_for(gpus)
         if each != now.batch_size:
             options["batch_size"] = each
             code += f"\n{snippets.batch_size(each)}"
         if each * gpus != whole:
             words += f" ({each * gpus} in all)"
-        return Change(words, options, code)
+        return Change(words, options, code, shards=gpus)
 
     # FSDP's mixed precision takes the place of autocast, which keeps more ops in float32.
     return Way(
@@ -89,14 +89,16 @@ def _sharded(now: Situation, layout: Parallelism) -> Way:
     )
 
 
-def _sharding_code(now: Situation, gpus: int, *, offloads: bool) -> str:
+def _sharding_code(now: Situation, *, offloads: bool) -> Callable[[int], str]:
+    """For a number of GPUs."""
     units = [unit.name for unit in sharding.units_of(now.model, now.nodes)]
     mixed = dtype_name(now.options.mixed_dtype) if now.options.mixed_dtype else None
-    return snippets.fully_sharded(
+    has_scalars = bool(sharding.scalars_of(now.model))
+    return lambda gpus: snippets.fully_sharded(
         gpus,
         units,
         mixed,
         offloads=offloads,
         has_batch_norm=now.normalizes_batches,
-        has_scalars=bool(sharding.scalars_of(now.model)),
+        has_scalars=has_scalars,
     )

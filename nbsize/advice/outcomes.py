@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from nbsize.analysis.classify import Footprint, Lifetime
-from nbsize.analysis.liveness import Schedule
+from nbsize.advice.outline import Outline
+from nbsize.advice.situation import Situation
 from nbsize.analysis.requirement import Demand
 from nbsize.analysis.verdict import Verdict
 from nbsize.analysis.weight_columns import weight_tensors
@@ -24,72 +22,64 @@ from nbsize.workload.sizing import Sizing
 
 @dataclass(frozen=True)
 class Outcome:
-    """It keeps none of the trace, of which a search makes dozens."""
+    """It keeps none of the trace, of which a search makes a dozen."""
 
     demand: Demand
+    outline: Outline
+    allocated: int
+    #: Those of the outline, or of a rank's smaller shard in a forecast.
+    floor: int
+    state_bytes: int
     #: What the budget leaves for tensors and workspaces.
     available: int
     phase: str
-    #: The most that weights, gradients and the optimizer hold, which no smaller input lowers.
-    floor: int
-    #: The part of that which is the optimizer's temporaries.
-    step_temporaries: int
     activations_at_peak: int
-    largest_log_softmax: int
-    optimizer_bytes: int
     #: The share of the weights' bytes that is float32.
     float32_share: float
     flops_per_sample: float | None
     host_bytes: int
     assumptions: dict[str, float]
-
-    @functools.cached_property
-    def allocated(self) -> int:
-        return self.demand.allocated()
+    #: In a forecast only the peak, its place and the floor are new. The rest is of a traced pass.
+    is_forecast: bool = False
 
     @functools.cached_property
     def fits(self) -> bool:
+        if self.is_forecast:
+            return self.allocated <= self.available
         return Verdict(self.available, self.demand.capacity_needed(self.available)).fits
 
     @property
     def has_room_for_inputs(self) -> bool:
         return self.floor <= self.available
 
+    @property
+    def shortfall(self) -> int:
+        return self.allocated - self.available
+
     @classmethod
-    def of(cls, sizing: Sizing, budget: Budget) -> "Outcome":
+    def of(cls, sizing: Sizing, budget: Budget, blocks: list[str]) -> "Outcome":
         footprint, demand = sizing.footprints[sizing.required_pass()], sizing.demand()
-        lifetimes, example = footprint.lifetimes, sizing.passes.example
-        state = _peak_of(footprint, _is_state)
-        floor = _peak_of(footprint, lambda item: _is_state(item) or item.op.phase == "optimizer")
+        example = sizing.passes.example
         weights = [item for layer in sizing.inventory.layers for item in weight_tensors(layer)]
         in_float32 = sum(item.nbytes or 0 for item in weights if item.dtype == "float32")
         # The ranks of a tensor parallel group share the work on one batch.
         sharing = (sizing.options.parallel and sizing.options.parallel.tp) or 1
         samples = (example and example.batch_size) or 1
+        outline = Outline(footprint, blocks)
         return cls(
             demand,
+            outline,
+            demand.allocated(),
+            outline.floor,
+            outline.state_bytes,
             budget.available(demand),
             footprint.peak_phase,
-            floor,
-            floor - state,
             sum(item.nbytes for item in footprint.at_peak if item.category == "activation"),
-            max((i.nbytes for i in lifetimes if i.op.short_name == "_log_softmax"), default=0),
-            sum(item.nbytes for item in footprint.at_peak if item.category == "optimizer"),
             in_float32 / (sum(item.nbytes or 0 for item in weights) or 1),
             None if footprint.flops is None else footprint.flops * sharing / samples,
             sum(item.nbytes for item in footprint.at_host_peak),
             sizing.assumptions,
         )
-
-
-def _is_state(item: Lifetime) -> bool:
-    return item.category == "grad" or (item.persistent and item.category != "input")
-
-
-def _peak_of(footprint: Footprint, counts: Callable[[Lifetime], bool]) -> int:
-    schedule: Schedule = footprint.schedule
-    counted = np.array([counts(item) for item in footprint.lifetimes], dtype=bool)
-    return dataclasses.replace(schedule, sizes=schedule.sizes * counted).peak_bytes()
 
 
 class Outcomes:
@@ -100,17 +90,22 @@ class Outcomes:
         session: Session,
         given: Mapping[str, Any],
         budget: Budget,
-        as_it_is: Sizing,
+        now: Situation,
         on_trace: Callable[[int], None],
     ) -> None:
         #: By the options that were tried, why they could not be traced.
         self.failures: dict[str, str] = {}
         self._session, self._given, self._budget = session, given, budget
         self._on_trace = on_trace
-        self._known: dict[str, Outcome | None] = {"{}": Outcome.of(as_it_is, budget)}
+        self._blocks = [block.name for block in now.blocks]
+        self.as_it_is = Outcome.of(now.sizing, budget, self._blocks)
+        self._known: dict[str, Outcome | None] = {"{}": self.as_it_is}
+
+    def is_traced(self, changes: Mapping[str, Any]) -> bool:
+        return key_of(changes, but=["allocator"]) in self._known
 
     def __call__(self, changes: Mapping[str, Any]) -> Outcome | None:
-        key = json.dumps(changes, sort_keys=True)
+        key = key_of(changes)
         if key not in self._known:
             self._known[key] = self._work_out(dict(changes), key)
         return self._known[key]
@@ -129,7 +124,11 @@ class Outcomes:
             sizing = self._session.size(parse_for_one_pass({**self._given, **changes}))
             if sizing.leaks:
                 raise TraceError("Each step then leaves memory behind.")
-            return Outcome.of(sizing, self._budget)
+            return Outcome.of(sizing, self._budget, self._blocks)
         except (TraceError, ValueError, ImportError) as error:
             self.failures[key] = as_cause(error)
             return None
+
+
+def key_of(changes: Mapping[str, Any], but: Collection[str] = ()) -> str:
+    return json.dumps({name: changes[name] for name in sorted(changes) if name not in but})

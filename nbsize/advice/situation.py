@@ -37,13 +37,13 @@ class Situation:
     def model(self) -> nn.Module:
         return self.source.module
 
-    @property
+    @functools.cached_property
     def traced(self) -> Pass:
         return self.sizing.passes.traced[self.sizing.required_pass()]
 
     @property
     def trains(self) -> bool:
-        return self.sizing.required_pass() == "train"
+        return self.traced.workload.name == "train"
 
     @property
     def batch_size(self) -> int:
@@ -73,7 +73,7 @@ class Situation:
         mask = self.traced.example.kwargs.get("attention_mask")
         return isinstance(mask, InputSpec) and bool(mask.marks)
 
-    @property
+    @functools.cached_property
     def loss_is_mean_over(self) -> str | None:
         """``"samples"``, ``"labels"`` or ``"next tokens"``, and None for a loss that is a sum."""
         loss, example = self.options.loss, self.traced.example

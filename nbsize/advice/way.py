@@ -1,6 +1,6 @@
 """The record of one way to save memory, and a plan, which is several of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +21,10 @@ class Change:
     words: str
     options: dict[str, Any]
     code: str
+    #: The names of the blocks that it checkpoints.
+    recomputed: Sequence[str] = ()
+    #: Over how many GPUs it shards the model, if it does.
+    shards: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,8 @@ class Way:
     sizes: int = 1
     #: Whether it lowers what the weights, the gradients and the optimizer hold.
     lowers_floor: bool = False
+    #: Given the model as it is, a floor that it cannot go below, even with all the cheaper ways.
+    least_floor: Callable[[Outcome], float] = lambda outcome: 0
     #: Another way, without which it cannot be used.
     needs: "Way | None" = None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from nbsize.advice import snippets
 from nbsize.advice.outcomes import Outcome
@@ -48,12 +49,11 @@ def _outside_the_optimizer(outcome: Outcome) -> bool:
 
 def _input_matters(outcome: Outcome) -> bool:
     """A step's output is still alive while the optimizer steps."""
-    excess = outcome.allocated - outcome.available
-    return _outside_the_optimizer(outcome) or outcome.activations_at_peak >= excess
+    return _outside_the_optimizer(outcome) or outcome.activations_at_peak >= outcome.shortfall
 
 
 def has_large_softmax(outcome: Outcome) -> bool:
-    is_large = outcome.largest_log_softmax > _NOTABLE * outcome.allocated
+    is_large = outcome.outline.largest_log_softmax > _NOTABLE * outcome.allocated
     return is_large and _outside_the_optimizer(outcome)
 
 
@@ -70,14 +70,14 @@ def _expandable(now: Situation) -> Iterator[Way]:
         others = re.sub(r"expandable_segments\s*:\s*\w+,?", "", settings.text).strip(" ,")
         text = ",".join(filter(None, (others, "expandable_segments:True")))
         change = fixed("use expandable segments", {"allocator": text}, snippets.allocator(text))
-        yield Way("allocator", "none", change, lambda item: item.allocated <= item.available)
+        yield Way("allocator", "none", change, lambda item: item.shortfall <= 0)
 
 
 def _optimizer_kernel(now: Situation) -> Iterator[Way]:
     def could_help(outcome: Outcome) -> bool:
-        is_enough = outcome.floor - outcome.step_temporaries <= outcome.available
+        is_enough = outcome.state_bytes <= outcome.available
         is_in_the_way = outcome.phase == "optimizer" or not outcome.has_room_for_inputs
-        return is_enough and is_in_the_way and outcome.step_temporaries > 2**10
+        return is_enough and is_in_the_way and outcome.floor - outcome.state_bytes > 2**10
 
     used = set(now.traced.optimizers)
     is_built_here = now.options.step is None and now.options.optimizer is torch.optim.AdamW
@@ -96,7 +96,14 @@ def _optimizer_kernel(now: Situation) -> Iterator[Way]:
         change = fixed("step one tensor at a time", {"optimizer_kernel": "per_tensor"}, code)
     else:
         return
-    yield Way("optimizer", "none", change, could_help, lowers_floor=True)
+    yield Way(
+        "optimizer",
+        "none",
+        change,
+        could_help,
+        lowers_floor=True,
+        least_floor=lambda item: item.state_bytes,
+    )
 
 
 def _loss_in_chunks(now: Situation) -> Iterator[Way]:
@@ -155,16 +162,18 @@ def _checkpointing(now: Situation) -> Iterator[Way]:
     ]
     switch = switches.switch_name(now.model) if now.is_pretrained else None
 
+    has_cache = bool(pretrained_parts(now.model))
+
     def change(size: int, earlier: Mapping[str, Any]) -> Change:
         # The first blocks, since their activations are alive for longest.
         some = names[: len(names) + 1 - size]
         if size == 1 and switch and not chosen:
             words = f"checkpoint all {len(names)} blocks"
-            return Change(words, {"checkpointing": True}, snippets.own_checkpointing(switch))
+            return Change(words, {"checkpointing": True}, snippets.own_checkpointing(switch), some)
         patterns = [*(chosen or ()), *map(glob.escape, some)]
-        code = snippets.checkpointing(some, has_cache=bool(pretrained_parts(now.model)))
+        code = snippets.checkpointing(some, has_cache=has_cache)
         count = f"all {len(names)}" if size == 1 else f"{len(some)} of the {len(names)}"
-        return Change(f"checkpoint {count} blocks", {"checkpointing": patterns}, code)
+        return Change(f"checkpoint {count} blocks", {"checkpointing": patterns}, code, some)
 
     if names:
         yield Way("checkpointing", "none", change, _outside_the_optimizer, len(names))
@@ -197,10 +206,29 @@ def _half_weights(now: Situation) -> Iterator[Way]:
     if now.weight_dtype == torch.float32 and (now.half_dtype == "bfloat16" or not now.trains):
         words = f"keep the weights in {now.half_dtype}"
         change = fixed(words, _precision(now, "true"), snippets.cast(now.half_dtype))
-        yield Way("precision", "numerics", change, _is_float32, lowers_floor=True)
+        yield Way(
+            "precision",
+            "numerics",
+            change,
+            _is_float32,
+            lowers_floor=True,
+            least_floor=lambda item: item.state_bytes / 2,
+        )
+
+
+def _in_half(outcome: Outcome, nbytes: int) -> float:
+    """At best, once the weights are in half precision."""
+    return nbytes / 2 if outcome.float32_share else nbytes
 
 
 def _small_optimizer(now: Situation) -> Iterator[Way]:
+    def least_floor(outcome: Outcome) -> float:
+        gradients = outcome.outline.grad_bytes
+        # It keeps two bytes for each element of a gradient.
+        widest = max((item.itemsize for item in nn.Module.parameters(now.model)), default=4)
+        state = 2 * gradients / max(widest, 4 if outcome.float32_share else 2)
+        return _in_half(outcome, outcome.outline.weight_bytes + gradients) + state
+
     is_sharded = now.sizing.inventory.mesh_shape and not _is_replicated(now)
     is_adam = set(now.traced.optimizers) in ({"Adam"}, {"AdamW"})
     if is_adam and not (now.traced.steps_itself or is_sharded or absent("bitsandbytes")):
@@ -209,8 +237,9 @@ def _small_optimizer(now: Situation) -> Iterator[Way]:
             "optimizer",
             "numerics",
             change,
-            lambda item: item.optimizer_bytes > _NOTABLE * item.allocated,
+            lambda item: item.outline.optimizer_bytes > _NOTABLE * item.allocated,
             lowers_floor=True,
+            least_floor=least_floor,
         )
 
 
@@ -261,7 +290,14 @@ def _adapters(now: Situation) -> Iterator[Way]:
             return
         code = snippets.lora(_LORA_RANK, config.exclude_modules)
         change = fixed(f"train LoRA adapters of rank {_LORA_RANK}", {"lora": _LORA_RANK}, code)
-        yield (lora := Way("lora", "training", change, lowers_floor=True))
+        lora = Way(
+            "lora",
+            "training",
+            change,
+            lowers_floor=True,
+            least_floor=lambda item: _in_half(item, item.outline.weight_bytes),
+        )
+        yield lora
     if _can_quantize(now):
         change = _quantize(now, "nf4", "load the frozen weights as nf4 (QLoRA)")
         yield Way(

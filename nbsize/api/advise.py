@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbsize.advice.forecasts import Forecasts
 from nbsize.advice.more_gpus import ways_on_more_gpus
 from nbsize.advice.outcomes import Outcomes
 from nbsize.advice.planner import Planner
@@ -47,14 +48,13 @@ def advise(
     session = Session(model, inputs, kwargs)
     with Progress("Trying ways to fit") as progress:
         now = Situation(session.source, session.size(parsed))
-        outcomes = Outcomes(session, options, budget, now.sizing, progress.update)
-        as_it_is = outcomes({})
-        assert as_it_is is not None
+        outcomes = Outcomes(session, options, budget, now, progress.update)
+        as_it_is = outcomes.as_it_is
         if now.sizing.leaks:
             leak = next(iter(now.sizing.assumptions))
             raise TraceError(f"No budget is enough until the step's leak is stopped. {leak}")
         ways = [] if as_it_is.fits else [*ways_on_one_device(now), *ways_on_more_gpus(now)]
-        planner = Planner(ways, outcomes)
+        planner = Planner(ways, outcomes, Forecasts(now.batch_size))
         plans: list[Plan] = [{}]
         if not as_it_is.fits:
             planner.search()

@@ -15,17 +15,26 @@ JOBS = [
     {"input_size": (8, 2048), "device": "H100"},
     {"input_size": (4, 4096), "device": "L40S"},
     {"input_size": (2, 2048), "device": "T4"},
+    {"input_size": (1, 32768), "device": "RTX 4090"},
+    {"input_size": (4, 4096), "device": "A100 40GB", "parallel": "ddp=8"},
     {"input_size": (16, 4096), "device": "L4", "generate": 1024},
 ]
+
+
+def report(model, job, memory=None):
+    one = seconds(functools.partial(nbsize.frame, model, **job))
+    whole = seconds(functools.partial(nbsize.advise, model, memory=memory, **job), repeats=1)
+    title = f"{model.dtype} {job} {memory or ''}"
+    print(f"{title}: {whole:.0f} s, {whole / one:.1f} times one frame", flush=True)
 
 
 def main():
     nbsize.advise(llama(), input_size=(2, 64), device="H100", memory="1MiB")
     model = llama_3()
     for job in JOBS:
-        one = seconds(functools.partial(nbsize.frame, model, **job))
-        whole = seconds(functools.partial(nbsize.advise, model, **job), repeats=1)
-        print(f"{job}: {whole:.0f} s, {whole / one:.1f} times one frame", flush=True)
+        report(model, job)
+    report(model, {"input_size": (1, 512), "device": "T4"}, memory="4GiB")
+    report(model.float(), {"input_size": (4, 8192), "device": "H100"})
 
 
 if __name__ == "__main__":

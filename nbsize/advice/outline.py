@@ -1,0 +1,132 @@
+"""A traced pass as arrays, from which to estimate it with less to hold, without another trace.
+
+Where an estimate must err it errs low. One that is too low is found out when its plan is traced,
+while one that is too high would rule out a plan that fits.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbsize.analysis.classify import Footprint, Lifetime
+from nbsize.analysis.liveness import NEVER, Integers
+
+Curve = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Relief:
+    """How a pass differs from the one that was traced."""
+
+    batch_ratio: float = 1
+    #: Of a rank's share of the weights, the gradients and what the optimizer holds.
+    shard_ratio: float = 1
+    starts_with_gradients: bool = False
+    chunks_the_loss: bool = False
+    recomputed: Collection[str] = ()
+
+
+class Outline:
+    def __init__(self, footprint: Footprint, blocks: Sequence[str]) -> None:
+        """``blocks`` are the layers that could be recomputed."""
+        lifetimes, schedule = footprint.lifetimes, footprint.schedule
+        self._sizes, self._born = schedule.sizes, schedule.born
+        last = max(self._born.max(initial=0), schedule.died[schedule.died != NEVER].max(initial=0))
+        self._end = int(last) + 1
+        self._starts = np.where(schedule.persistent, 0, self._born)
+        self._died = np.minimum(schedule.died, self._end)
+        self._phases = np.array(footprint.phase_names([item.op for item in lifetimes]), dtype=str)
+        categories = np.array([item.category for item in lifetimes], dtype=str)
+        is_grad, is_passing = categories == "grad", ~schedule.persistent
+        is_state = is_grad | (schedule.persistent & (categories != "input"))
+        is_floor = is_state | (self._phases == "optimizer")
+        self._is_grad, self._is_floor = is_grad, is_floor
+        self._is_activation = (categories == "activation") & is_passing
+        self._follows_batch = ~is_floor & (categories != "communication")
+        self.largest_log_softmax, self._is_spared_by_chunks = _of_cross_entropy(lifetimes)
+        #: The most that weights, gradients and the optimizer hold, which no smaller input lowers.
+        self.floor = self._most_of(is_floor)
+        #: The same without the optimizer's temporaries.
+        self.state_bytes = self._most_of(is_state)
+        self.weight_bytes = self._most_of(categories == "weight")
+        self.grad_bytes = self._most_of(is_grad)
+        self.optimizer_bytes = self._most_of(categories == "optimizer")
+        self._numbers = {name: number for number, name in enumerate(blocks)}
+        block_of = functools.cache(self._block_of)
+        self._blocks = np.array([block_of(item.layer) for item in lifetimes], dtype=np.int64)
+
+    def live_bytes(self, relief: Relief, *, only_activations: bool = False) -> Curve:
+        """At each allocation and free of the traced pass."""
+        sizes = np.where(self._follows_batch, relief.batch_ratio, 1.0) * self._sizes
+        sizes *= np.where(self._is_floor, relief.shard_ratio, 1)
+        if relief.chunks_the_loss:
+            sizes *= ~self._is_spared_by_chunks
+        if only_activations:
+            sizes *= self._is_activation
+        starts = np.where(self._is_grad & relief.starts_with_gradients, 0, self._starts)
+        if not relief.recomputed:
+            return self._curve(sizes, starts, self._died)
+        is_chosen = np.isin(self._blocks, [self._numbers[name] for name in relief.recomputed])
+        gone, back, died = (np.where(is_chosen, times, self._died) for times in self._recomputed)
+        return self._curve(sizes, starts, died) - self._curve(sizes, gone, back)
+
+    def phase_at(self, time: int) -> str:
+        return str(self._phases_at(np.array([time]))[0])
+
+    def _phases_at(self, times: Integers) -> NDArray[np.str_]:
+        return self._phases[np.maximum(np.searchsorted(self._born, times, side="right") - 1, 0)]
+
+    @functools.cached_property
+    def _recomputed(self) -> tuple[Integers, Integers, Integers]:
+        """If its block were recomputed: when each would first go, be back, and go for good."""
+        gone, back, died = self._died.copy(), self._died.copy(), self._died.copy()
+        made = np.flatnonzero(self._is_activation & (self._phases == "forward"))
+        # A step may call a block several times, and each call is recomputed on its own.
+        for call in np.split(made, np.flatnonzero(np.diff(self._blocks[made])) + 1):
+            returns_at = self._born[call].max(initial=0) + 1
+            kept = call[self._died[call] > returns_at]
+            # The last to outlive the call is taken to be its output.
+            inner, output = kept[:-1], kept[-1:]
+            gone[inner] = returns_at
+            if len(saved := inner[self._phases_at(self._died[inner]) == "backward"]):
+                back[saved] = recomputed_at = max(self._died[saved].min() - 1, returns_at)
+                # The next block is recomputed from it.
+                died[output] = np.maximum(died[output], recomputed_at)
+        return gone, back, died
+
+    def _block_of(self, layer: str) -> int:
+        while layer and layer not in self._numbers:
+            layer = layer.rpartition(".")[0]
+        return self._numbers.get(layer, -1)
+
+    def _most_of(self, is_counted: NDArray[np.bool_]) -> int:
+        return int(self._curve(self._sizes * is_counted, self._starts, self._died).max())
+
+    def _curve(self, sizes: Curve | Integers, starts: Integers, ends: Integers) -> Curve:
+        made, freed = (np.bincount(times, sizes, self._end + 1) for times in (starts, ends))
+        return np.cumsum(made - freed, dtype=np.float64)
+
+
+def _of_cross_entropy(lifetimes: list[Lifetime]) -> tuple[int, NDArray[np.bool_]]:
+    """The size of the largest log-softmax, and which allocations a loss in chunks does without."""
+    softmaxes = (item for item in lifetimes if item.op.short_name == "_log_softmax")
+    largest = max(softmaxes, key=lambda item: item.nbytes, default=None)
+    if largest is None:
+        return 0, np.zeros(len(lifetimes), dtype=bool)
+    # One gradient of that size stays, in place of the chunks' gradients and their concatenation.
+    is_spared = [
+        item.layer == largest.layer
+        and _elements_in(item) == _elements_in(largest)
+        and item.op.short_name != "_log_softmax_backward_data"
+        for item in lifetimes
+    ]
+    return largest.nbytes, np.array(is_spared)
+
+
+def _elements_in(lifetime: Lifetime) -> int | None:
+    shape = lifetime.form and lifetime.form[0]
+    return None if shape is None else math.prod(shape)

@@ -1,0 +1,111 @@
+"""Forecasts stand in for traces while ``advise`` searches, and must lead it to the same rows."""
+
+import pytest
+
+import nbsize
+from nbsize.advice import planner
+from nbsize.advice.forecasts import Forecasts
+from nbsize.advice.more_gpus import ways_on_more_gpus
+from nbsize.advice.outcomes import Outcomes
+from nbsize.advice.situation import Situation
+from nbsize.advice.way import changes_of, merged_options
+from nbsize.advice.ways import ways_on_one_device
+from nbsize.options.declared import parse_for_one_pass
+from nbsize.workload.fitting import Budget
+from nbsize.workload.session import Session
+from tests.advice.test_advise import MIB, blocks, changes
+from tests.parallel.models import llama
+
+
+def language_model():
+    return llama(vocab_size=16000, hidden_size=768, num_hidden_layers=4).to("meta")
+
+
+class Job:
+    """A plan is written as a size for each kind of way."""
+
+    def __init__(self, model, **given):
+        options, session = parse_for_one_pass(given), Session(model)
+        now = Situation(session.source, session.size(options))
+        self.ways = {way.kind: way for way in [*ways_on_one_device(now), *ways_on_more_gpus(now)]}
+        self.outcomes = Outcomes(session, given, Budget(None, None, options), now, lambda _: None)
+        self.forecasts = Forecasts(now.batch_size)
+
+    def plan(self, **sizes):
+        return {self.ways[kind]: size for kind, size in sizes.items()}
+
+    def trace(self, **sizes):
+        plan = self.plan(**sizes)
+        self.forecasts.learn(plan, outcome := self.outcomes(merged_options(changes_of(plan))))
+        return outcome
+
+    def forecast(self, **sizes):
+        forecast = self.forecasts(self.plan(**sizes))
+        return forecast and forecast.outcome
+
+
+def test_each_checkpointed_block_is_forecast_to_save_its_inner_activations():
+    job = Job(blocks(), input_size=(64, 128, 256), device="H100")
+    whole = job.trace().allocated
+    # Two results of 64 x 128 x 1,024 floats. Size 8 is one block, and size 6 is three.
+    assert whole - job.forecast(checkpointing=8).allocated == 64 * MIB
+    assert whole - job.forecast(checkpointing=6).allocated == 3 * 64 * MIB
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"batch": 2}, {"checkpointing": 3}, {"loss": 1}, {"batch": 2, "checkpointing": 1, "loss": 1}],
+    ids=str,
+)
+def test_a_forecast_is_near_the_trace_and_errs_low(sizes):
+    job = Job(language_model(), input_size=(8, 1024), device="H100")
+    job.trace()
+    forecast = job.forecast(**sizes)
+    # The forecast leaves out the chunk that is being worked on.
+    least = 0.85 if "loss" in sizes else 0.98
+    assert least <= forecast.allocated / job.trace(**sizes).allocated <= 1.02
+
+
+def test_more_shards_are_forecast_from_fewer():
+    job = Job(blocks(8, 2048), input_size=(1, 2048), device="H100")
+    on_two = job.ways["gpus"].sizes
+    job.trace()
+    assert job.forecast(gpus=on_two) is None
+    job.trace(gpus=on_two)
+    forecast = job.forecast(gpus=on_two - 2)
+    # An eighth of 1 GiB of weights, as much of gradients, and twice that of Adam's state.
+    assert forecast.state_bytes == pytest.approx(512 * MIB, rel=0.01)
+    assert forecast.allocated == pytest.approx(job.trace(gpus=on_two - 2).allocated, rel=0.05)
+
+
+def test_a_trace_says_nothing_of_a_pass_that_holds_more():
+    job = Job(blocks(), input_size=(4, 256), device="H100")
+    job.trace(checkpointing=1)
+    assert job.forecast(checkpointing=2) is None
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    seen, size = [], Session.size
+
+    def counted(session, options):
+        seen.append(options)
+        return size(session, options)
+
+    monkeypatch.setattr(Session, "size", counted)
+    return seen
+
+
+def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(traces, monkeypatch):
+    given = {"input_size": (6, 2048, 2048), "device": "H100", "memory": 2650 * MIB}
+    steered, count = nbsize.advise(blocks(4, 2048), **given), len(traces)
+    monkeypatch.setattr(planner, "_MOST_LETDOWNS", 0)
+    assert changes(nbsize.advise(blocks(4, 2048), **given)) == changes(steered)
+    assert 2 * count <= len(traces) - count
+
+
+@pytest.mark.parametrize(("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
+def test_a_way_whose_weights_cannot_fit_is_not_traced(traces, memory, is_traced):
+    # In bfloat16, the weights, the gradients and 8-bit state are 0.5 GiB each, and the context 0.8.
+    nbsize.advise(blocks(8, 2048), input_size=(1, 2048), device="H100", memory=memory)
+    assert any("8bit" in str(options.optimizer) for options in traces) == is_traced
