@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import nbsize  # noqa: F401  (registers the accessor)
+import nbsize
 
 SAVED = Path(__file__).parent / "saved"
 PARAMS = (8 * 16 + 16) + (16 * 2 + 2)
@@ -37,3 +37,11 @@ def test_a_tensor_frame(path):
     report = read(path).size_report
     assert report.by_dtype().loc["float32", "bytes"] == PARAMS * 4
     assert report.tree().loc["2", "params"] == 16 * 2 + 2
+
+
+def test_format_1_cannot_show_that_it_is_whole_so_a_yes_warns_and_its_head_has_no_verdict():
+    frame = read(SAVED / "format1-layers.csv")
+    with pytest.warns(nbsize.AssumptionWarning, match="rows_inside"):
+        assert frame.size_report.fits("24GiB")
+    with pytest.raises(ValueError, match="only some of the model's layers"):
+        frame.head(4).size_report.fits("24GiB")

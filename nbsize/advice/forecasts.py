@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbsize.advice.outcomes import Outcome, key_of
-from nbsize.advice.outline import Relief
+from nbsize.advice.sketch import Relief
 from nbsize.advice.way import Plan, changes_of, merged_options
 
 #: The kinds of way whose effect can be forecast, and their options.
@@ -69,11 +69,11 @@ class Forecasts:
         origin, relief = next((pair for pair in reliefs if pair[1]), (None, None))
         if origin is None or relief is None:
             return None
-        outline = alike[origin].outline
-        live = outline.live_bytes(relief)
+        sketch = alike[origin].sketch
+        live = sketch.live_bytes(relief)
         # It is corrected by how far off the same forecast was for the most similar trace.
         checks = [
-            (outline.live_bytes(other), outcome.allocated)
+            (sketch.live_bytes(other), outcome.allocated)
             for item, outcome in alike.items()
             if (other := item.relief_over(origin))
         ]
@@ -82,10 +82,10 @@ class Forecasts:
         outcome = dataclasses.replace(
             alike[origin],
             allocated=int(live[peak] + really - nearest.max()),
-            floor=int(outline.floor * relief.shard_ratio),
-            state_bytes=int(outline.state_bytes * relief.shard_ratio),
-            phase=outline.phase_at(peak),
-            activations_at_peak=int(outline.live_bytes(relief, only_activations=True)[peak]),
+            floor=int(sketch.floor * relief.shard_ratio),
+            state_bytes=int(sketch.state_bytes * relief.shard_ratio),
+            phase=sketch.phase_at(peak),
+            activations_at_peak=int(sketch.live_bytes(relief, only_activations=True)[peak]),
             is_forecast=True,
         )
         distance = float(np.abs(nearest - live).max())

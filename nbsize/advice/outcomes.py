@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbsize.advice.outline import Outline
 from nbsize.advice.situation import Situation
+from nbsize.advice.sketch import Sketch
 from nbsize.analysis.requirement import Demand
 from nbsize.analysis.verdict import Verdict
 from nbsize.analysis.weight_columns import weight_tensors
@@ -25,9 +25,9 @@ class Outcome:
     """It keeps none of the trace, of which a search makes a dozen."""
 
     demand: Demand
-    outline: Outline
+    sketch: Sketch
     allocated: int
-    #: Those of the outline, or of a rank's smaller shard in a forecast.
+    #: Those of the sketch, or of a rank's smaller shard in a forecast.
     floor: int
     state_bytes: int
     #: What the budget leaves for tensors and workspaces.
@@ -65,13 +65,13 @@ class Outcome:
         # The ranks of a tensor parallel group share the work on one batch.
         sharing = (sizing.options.parallel and sizing.options.parallel.tp) or 1
         samples = (example and example.batch_size) or 1
-        outline = Outline(footprint, blocks)
+        sketch = Sketch(footprint, blocks)
         return cls(
             demand,
-            outline,
+            sketch,
             demand.allocated(),
-            outline.floor,
-            outline.state_bytes,
+            sketch.floor,
+            sketch.state_bytes,
             budget.available(demand),
             footprint.peak_phase,
             sum(item.nbytes for item in footprint.at_peak if item.category == "activation"),

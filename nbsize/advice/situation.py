@@ -54,12 +54,6 @@ class Situation:
         return sequence_length_of(self.sizing)
 
     @property
-    def half_dtype(self) -> str:
-        """The card's best half precision."""
-        lacks_bfloat16 = self.hardware.is_gpu and not self.hardware.is_ampere_or_later
-        return "float16" if lacks_bfloat16 else "bfloat16"
-
-    @property
     def is_pretrained(self) -> bool:
         return descends_from(self.model, "transformers", "PreTrainedModel")
 

@@ -53,7 +53,7 @@ def _input_matters(outcome: Outcome) -> bool:
 
 
 def has_large_softmax(outcome: Outcome) -> bool:
-    is_large = outcome.outline.largest_log_softmax > _NOTABLE * outcome.allocated
+    is_large = outcome.sketch.largest_log_softmax > _NOTABLE * outcome.allocated
     return is_large and _outside_the_optimizer(outcome)
 
 
@@ -183,7 +183,7 @@ def _checkpointing(now: Situation) -> Iterator[Way]:
 
 
 def _precision(now: Situation, how: str) -> dict[str, Any]:
-    return {"precision": f"{'bf16' if now.half_dtype == 'bfloat16' else '16'}-{how}"}
+    return {"precision": f"{'bf16' if now.hardware.half_dtype == 'bfloat16' else '16'}-{how}"}
 
 
 def _mixed_precision(now: Situation) -> Iterator[Way]:
@@ -191,8 +191,8 @@ def _mixed_precision(now: Situation) -> Iterator[Way]:
     is_set = now.options.precision is not None or now.weight_dtype != torch.float32
     if (is_set and now.options.precision != "32-true") or now.traced.steps_itself or uses_fsdp:
         return
-    code = snippets.autocast(now.hardware.device_type, now.half_dtype)
-    change = fixed(f"use mixed {now.half_dtype}", _precision(now, "mixed"), code)
+    code = snippets.autocast(now.hardware.device_type, now.hardware.half_dtype)
+    change = fixed(f"use mixed {now.hardware.half_dtype}", _precision(now, "mixed"), code)
     yield Way(
         "precision",
         "numerics",
@@ -202,10 +202,10 @@ def _mixed_precision(now: Situation) -> Iterator[Way]:
 
 
 def _half_weights(now: Situation) -> Iterator[Way]:
+    half = now.hardware.half_dtype
     # Weights in float16 lose small updates, so it is no way to train.
-    if now.weight_dtype == torch.float32 and (now.half_dtype == "bfloat16" or not now.trains):
-        words = f"keep the weights in {now.half_dtype}"
-        change = fixed(words, _precision(now, "true"), snippets.cast(now.half_dtype))
+    if now.weight_dtype == torch.float32 and (half == "bfloat16" or not now.trains):
+        change = fixed(f"keep the weights in {half}", _precision(now, "true"), snippets.cast(half))
         yield Way(
             "precision",
             "numerics",
@@ -223,11 +223,11 @@ def _in_half(outcome: Outcome, nbytes: int) -> float:
 
 def _small_optimizer(now: Situation) -> Iterator[Way]:
     def least_floor(outcome: Outcome) -> float:
-        gradients = outcome.outline.grad_bytes
+        gradients = outcome.sketch.grad_bytes
         # It keeps two bytes for each element of a gradient.
         widest = max((item.itemsize for item in nn.Module.parameters(now.model)), default=4)
         state = 2 * gradients / max(widest, 4 if outcome.float32_share else 2)
-        return _in_half(outcome, outcome.outline.weight_bytes + gradients) + state
+        return _in_half(outcome, outcome.sketch.weight_bytes + gradients) + state
 
     is_sharded = now.sizing.inventory.mesh_shape and not _is_replicated(now)
     is_adam = set(now.traced.optimizers) in ({"Adam"}, {"AdamW"})
@@ -237,7 +237,7 @@ def _small_optimizer(now: Situation) -> Iterator[Way]:
             "optimizer",
             "numerics",
             change,
-            lambda item: item.outline.optimizer_bytes > _NOTABLE * item.allocated,
+            lambda item: item.sketch.optimizer_bytes > _NOTABLE * item.allocated,
             lowers_floor=True,
             least_floor=least_floor,
         )
@@ -262,7 +262,7 @@ def _has_adapters(now: Situation) -> bool:
 def _quantize(now: Situation, scheme: str, words: str) -> Any:
     options: dict[str, Any] = {"quantize": scheme}
     is_half = now.weight_dtype in (torch.bfloat16, torch.float16)
-    dtype = str(now.weight_dtype).removeprefix("torch.") if is_half else now.half_dtype
+    dtype = str(now.weight_dtype).removeprefix("torch.") if is_half else now.hardware.half_dtype
     if now.trains and is_half:
         # Otherwise what is not quantized would be widened to float32.
         options["precision"] = "bf16-true" if dtype == "bfloat16" else "16-true"
@@ -295,7 +295,7 @@ def _adapters(now: Situation) -> Iterator[Way]:
             "training",
             change,
             lowers_floor=True,
-            least_floor=lambda item: _in_half(item, item.outline.weight_bytes),
+            least_floor=lambda item: _in_half(item, item.sketch.weight_bytes),
         )
         yield lora
     if _can_quantize(now):

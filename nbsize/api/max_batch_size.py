@@ -28,11 +28,10 @@ def max_batch_size(
     """The largest batch whose training step fits in ``memory``; 0 when none does.
 
     It takes the arguments of ``frame``; with ``mode="eval"`` or ``generate`` it sizes inference.
-    A batch fits
-    when ``required_bytes`` of ``df.size_report.peak(cuda_context)`` is at most ``memory``, which
-    is a number of bytes or text such as ``"24GiB"``, and by default that of the card that
-    ``device`` names. On a GPU the step is also replayed in just that much. On a CPU, a model with
-    convolutions or an LSTM is given 2% to spare.
+    A batch fits when ``required_bytes`` of ``df.size_report.peak(cuda_context)`` is at most
+    ``memory``, which is a number of bytes or text such as ``"24GiB"``, and by default that of the
+    card that ``device`` names. On a GPU the step is also replayed in just that much. On a CPU, a
+    model with convolutions or an LSTM is given 2% to spare.
 
     It warns with ``AssumptionWarning`` if what nbsize made up could move the answer by over 5%, or
     if each step leaves memory behind.

@@ -16,7 +16,7 @@ import pandas as pd
 from nbsize.analysis.model_frames import layer_frame
 from nbsize.cli.arguments import FORMATS
 from nbsize.cli.overwriting import what_would_be_lost
-from nbsize.output.files import replacing
+from nbsize.output.files import replacing, writable_target
 from nbsize.records import notes, schema
 from nbsize.records.errors import unknown_choice
 from nbsize.records.inventory import Inventory, LayerRecord
@@ -44,13 +44,9 @@ def check(files: dict[str, str], arguments: argparse.Namespace) -> None:
         if path == STDOUT:
             continue
         expanded = Path(os.path.expanduser(path))
-        resolved = expanded.resolve()
+        resolved = writable_target(path)
         if lost := taken.get(resolved) or what_would_be_lost(expanded, arguments.target):
             raise ValueError(f"--{kind} {path} would overwrite {lost}.")
-        if resolved.is_dir():
-            raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
-        if not resolved.parent.is_dir():
-            raise FileNotFoundError(f"Cannot write {path}: there is no folder {resolved.parent}.")
         if not _is_stream(path) and not os.access(resolved.parent, os.W_OK):
             raise PermissionError(f"Cannot write {path}: {resolved.parent} is read-only.")
         taken[resolved] = f"the {kind} output"

@@ -44,8 +44,13 @@ def parse_budget(memory: int | str) -> int | Hardware:
     return card
 
 
-def is_card(text: str) -> bool:
-    return _find_card(text) is not None
+def parse_amount(memory: int | str) -> int:
+    """A budget that may not be a card, whose kernels and context matter as well as its size."""
+    if isinstance(memory, str) and (card := _find_card(memory)):
+        raise ValueError(
+            f'memory takes an amount, and {memory!r} is a card. Pass device="{card.name}".'
+        )
+    return parse_bytes(memory)
 
 
 def size_note(text: str) -> str | None:

@@ -51,6 +51,11 @@ class Hardware:
         return self.capability is not None and self.capability >= (8, 0)
 
     @property
+    def half_dtype(self) -> str:
+        """The name of its best half precision."""
+        return "float16" if self.is_gpu and not self.is_ampere_or_later else "bfloat16"
+
+    @property
     def device_type(self) -> str:
         """What torch calls it."""
         return "cuda" if self.is_gpu else "cpu"

@@ -71,6 +71,14 @@ def first_layers(model: nn.Module) -> Iterator[nn.Module]:
     return itertools.islice(filter(_input_width, nn.Module.modules(model)), _LAYERS_TRIED)
 
 
+def float_dtype(model: nn.Module) -> torch.dtype:
+    """That of the inputs that it most likely takes."""
+    # A layer with packed weights may keep all its floats in buffers.
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    floats = (item.dtype for item in tensors if item.is_floating_point())
+    return next((dtype for dtype in floats if dtype.itemsize > 1), torch.float32)
+
+
 def required_inputs(function: Callable[..., Any], given: Collection[str] = ()) -> int:
     """How many positional arguments it needs, beside those ``given`` by name."""
     try:

@@ -63,3 +63,10 @@ def _long_dims(shape: Shape, main: Shape, dim: int) -> set[int]:
     if shape[-2:] == (length, length) and not is_like_main:
         return {len(shape) - 2, len(shape) - 1}
     return {dim} if shape[dim : dim + 1] == (length,) else set()
+
+
+def no_length(what: str) -> ValueError:
+    return ValueError(
+        f"{what} needs an input with a length. Pass example tensors or "
+        "input_size=(batch, length, ...)."
+    )

@@ -15,7 +15,6 @@ from nbsize.records.schema import abridged
 from nbsize.version import __version__
 
 OLDEST_TORCH, NEWEST_TORCH = "2.9", "2.16"
-_MOST_NAMED = 3
 
 #: Each table has the names by the module that holds them.
 FOR_EVERY_MODEL = {
@@ -89,7 +88,7 @@ def require_of_torch(table: Mapping[str, str], purpose: str) -> None:
     """``purpose`` ends the error's first sentence, as in "to read a model"."""
     if missing := list(_missing(table)):
         raise ImportError(
-            f"torch {torch.__version__} lacks {abridged(missing, _MOST_NAMED)}, which nbsize "
+            f"torch {torch.__version__} lacks {abridged(missing)}, which nbsize "
             f"{__version__} needs {purpose}. It works with torch {OLDEST_TORCH} to {NEWEST_TORCH}. "
             "Install one of those or, for a later torch, upgrade nbsize.",
             name="torch",

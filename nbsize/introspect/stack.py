@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-_OURS = f"{Path(__file__).parent.parent}{os.sep}"
+TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+OUR_FOLDER = f"{Path(__file__).parent.parent}{os.sep}"
 LRU_CACHE: Any = type(functools.cache(len))
 
 
 def first_outside(frame: FrameType) -> FrameType:
     """The nearest caller outside nbsize, from ``frame`` outwards."""
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(OUR_FOLDER):
         frame = frame.f_back
     return frame
 
@@ -79,7 +79,7 @@ def passed_through(error: BaseException | None, *functions: Callable[..., Any]) 
 
 def came_from_torch(error: BaseException) -> bool:
     """Whether an exception came out of a call of torch's Python code, such as an operator."""
-    return any(frame.f_code.co_filename.startswith(_TORCH) for frame in _frames(error))
+    return any(frame.f_code.co_filename.startswith(TORCH_FOLDER) for frame in _frames(error))
 
 
 def _frames(error: BaseException | None) -> list[FrameType]:

@@ -2,37 +2,37 @@
 
 import dis
 import functools
-import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from nbsize.introspect.stack import OUR_FOLDER
 
 _LIBRARY_FOLDERS = (
     "site-packages",
     "dist-packages",
     "<frozen ",
     sysconfig.get_path("stdlib"),
-    f"{Path(__file__).parent.parent}{os.sep}",
+    OUR_FOLDER,
 )
 
 
 def is_users(code: types.FunctionType | type | types.ModuleType) -> bool:
     """A library's globals are registries and caches, which it expects to be the real ones."""
     if isinstance(code, types.FunctionType):
-        return _is_users_file(code.__code__.co_filename)
+        return is_users_file(code.__code__.co_filename)
     name = str(code.__module__ if isinstance(code, type) else code.__name__)
     if name != "__main__" and name.partition(".")[0] in sys.stdlib_module_names:
         return False
     # A notebook has no file.
     path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return name == "__main__" or (path is not None and _is_users_file(path))
+    return name == "__main__" or (path is not None and is_users_file(path))
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users_file(path: str) -> bool:
+def is_users_file(path: str) -> bool:
     return not any(folder in path for folder in _LIBRARY_FOLDERS)
 
 

@@ -14,9 +14,9 @@ from nbsize.libraries.reading import (
     Reading,
     Weight,
     computed_weight,
-    packed_bytes,
 )
 from nbsize.records.errors import one_line
+from nbsize.records.units import packed_bytes
 
 #: What an accumulator-aware quantizer is told of its input. It changes values, never sizes.
 _STAND_IN_INPUT_BITS = 8.0

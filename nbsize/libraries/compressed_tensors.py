@@ -13,9 +13,9 @@ from nbsize.libraries.reading import (
     Weight,
     computed_weight,
     declared_shape,
-    packed_bytes,
 )
 from nbsize.records.inventory import Shape
+from nbsize.records.units import packed_bytes
 
 SCHEME = "quantization_scheme"
 DECOMPRESSES = (

@@ -1,6 +1,7 @@
 """Inputs that a model declares, by the conventions of the library it comes from."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -37,3 +38,9 @@ def examples_around(
 def main_input_name(model: nn.Module) -> str:
     """Empty where the model's library does not say."""
     return diffusion_inputs.main_input_name(model) or config_inputs.main_input_name(model)
+
+
+def while_readable(found: Iterator[Example]) -> Iterator[Example]:
+    """A config that breaks its library's conventions declares nothing."""
+    with suppress(AttributeError, LookupError, TypeError):
+        yield from found

@@ -49,17 +49,6 @@ def is_pipeline_index(content: Mapping[str, Any]) -> bool:
     return isinstance(name, list) or "Pipeline" in str(name)
 
 
-def listed_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """By name, the library and the class of each."""
-    return {
-        name: (entry[0], entry[1])
-        for name, entry in index.items()
-        if name.isidentifier() and not name.startswith("_")
-        if isinstance(entry, list | tuple) and len(entry) == 2
-        if all(isinstance(word, str) for word in entry)
-    }
-
-
 def component_class(library: str, name: str, origin: str) -> type | None:
     """None unless transformers or diffusers has it. No other library is ever imported."""
     purpose = f"Building the pipeline of {origin}"

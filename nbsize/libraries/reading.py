@@ -77,10 +77,6 @@ class Reading:
     assumptions: list[str] = field(default_factory=list)
 
 
-def packed_bytes(count: int, bits: float) -> int:
-    return math.ceil(count * bits / 8)
-
-
 def declared_shape(module: object) -> Shape | None:
     """The shape of the float weight that a linear or embedding layer replaced."""
     for names in _FEATURE_NAMES:

@@ -8,14 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path to write to, which takes the place of ``path`` if the block succeeds."""
+def writable_target(path: str | os.PathLike[str]) -> Path:
+    """The file that ``path`` leads to. Raises unless it is in a folder, and is none itself."""
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    return target
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path to write to, which takes the place of ``path`` if the block succeeds."""
+    target = writable_target(path)
     scratch = target.with_name(f".nbsize-{secrets.token_hex(6)}{target.suffix}")
     try:
         yield scratch

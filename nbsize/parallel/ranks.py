@@ -29,7 +29,6 @@ from nbsize.twin.copying import Copier
 
 OWN_HOOK = "DDP's communication hook is left out, with any copies that it makes of a bucket."
 REBUILT_OPTIMIZER = "Your optimizer is given each rank's shards in place of the whole parameters."
-_MOST_NAMED = 3
 
 
 def needs_ranks(options: Options, own_mesh: Shape) -> bool:
@@ -91,7 +90,7 @@ class Ranks:
             return
         self.notes += describe_layout(self._options)
         if len(models) > 1:
-            self.notes.append(f"The layout applies to each of {abridged(models, _MOST_NAMED)}.")
+            self.notes.append(f"The layout applies to each of {abridged(models)}.")
         if not (layout.uses_fsdp or layout.tp):
             return
         for module in (item for model in self._models for item in nn.Module.modules(model)):

@@ -1,6 +1,6 @@
 """FSDP2 on a twin: each repeated block is a unit, and all else is one more."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +12,7 @@ from nbsize.introspect import distributed_internals, torch_internals
 from nbsize.options.declared import Options
 from nbsize.readers.repetition import outermost, repeated_blocks
 from nbsize.readers.tree import Node, layer_tree
-from nbsize.records.schema import abridged
-
-_MOST_NAMED = 3
+from nbsize.records.schema import counted_kinds
 
 
 def shard(model: nn.Module, mesh: Any, options: Options) -> list[str]:
@@ -24,7 +22,7 @@ def shard(model: nn.Module, mesh: Any, options: Options) -> list[str]:
     assert options.parallel is not None
     nodes = layer_tree(model)
     units = units_of(model, nodes)
-    types = Counter(type(unit.module).__name__ for unit in units)
+    counted = counted_kinds(type(unit.module).__name__ for unit in units)
     settings: dict[str, Any] = {"mesh": mesh}
     if options.mixed_dtype:
         settings["mp_policy"] = fsdp.MixedPrecisionPolicy(options.mixed_dtype, torch.float32)
@@ -40,7 +38,6 @@ def shard(model: nn.Module, mesh: Any, options: Options) -> list[str]:
     _enter_through_root(model, nodes, {unit.name for unit in units})
     if not units:
         return ["FSDP found no repeated blocks, so it gathers the whole model at once."]
-    counted = abridged([f"{count} {name}" for name, count in types.most_common()], _MOST_NAMED)
     return [f"FSDP's units are {counted}, and the rest of the model."]
 
 

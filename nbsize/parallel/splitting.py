@@ -11,7 +11,6 @@ from nbsize.libraries.transformers import tensor_parallel
 from nbsize.records.errors import LayoutError, one_line
 from nbsize.records.schema import abridged
 
-_MOST_NAMED = 3
 _DIRECTIONS = {"ColwiseParallel": "colwise", "RowwiseParallel": "rowwise"}
 
 
@@ -28,7 +27,7 @@ def split(models: Mapping[str, nn.Module], mesh: Any, plan: Any) -> list[str]:
     ]
     others = [name for name, model in models.items() if parts.isdisjoint(nn.Module.modules(model))]
     if others:
-        notes.append(f"That plan is not for {abridged(others, _MOST_NAMED)}, which is not split.")
+        notes.append(f"That plan is not for {abridged(others)}, which is not split.")
     return notes
 
 

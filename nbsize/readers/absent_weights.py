@@ -13,8 +13,6 @@ from nbsize.readers.tree import Node
 from nbsize.records.inventory import Inventory
 from nbsize.records.schema import abridged
 
-_MOST_NAMED = 3
-
 
 def note_absent_weights(inventory: Inventory, nodes: list[Node]) -> None:
     """What such a model holds as it runs is up to that library, so it is not traced."""
@@ -35,7 +33,7 @@ def note_absent_weights(inventory: Inventory, nodes: list[Node]) -> None:
             emptied.append(node.name)
     if emptied:
         inventory.reasons["weights"] = inventory.why_untraceable = (
-            f"The parameters of {abridged(emptied, _MOST_NAMED)} have been emptied or partitioned, "
+            f"The parameters of {abridged(emptied)} have been emptied or partitioned, "
             "as by DeepSpeed or FSDP. Size the model before it is wrapped, on meta if need be."
         )
     elif any(descends_from(node.module, "torch", "FullyShardedDataParallel") for node in nodes):
@@ -44,7 +42,7 @@ def note_absent_weights(inventory: Inventory, nodes: list[Node]) -> None:
         )
     elif offloaded:
         inventory.why_untraceable = (
-            f"Hooks load the weights of {abridged(offloaded, _MOST_NAMED)} for each call, and that "
+            f"Hooks load the weights of {abridged(offloaded)} for each call, and that "
             "offloading is not modelled. To size the model without it, build it on meta."
         )
 

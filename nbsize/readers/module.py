@@ -22,7 +22,7 @@ from nbsize.libraries.reading import Evaluate, Layer, Opaque, Reading
 from nbsize.readers.absent_weights import note_absent_weights
 from nbsize.readers.own_layout import note_own_layout
 from nbsize.readers.packing import QuantizedLayer, add_packing
-from nbsize.readers.sharing import Claim, share_out
+from nbsize.readers.sharing import Claim, share_out, whole_claim
 from nbsize.readers.tree import Node
 from nbsize.records.inventory import Inventory, LayerRecord, Role, Shape, TensorRecord
 from nbsize.records.tensor_names import main_tensor
@@ -196,7 +196,7 @@ def _record(
 def _parts(name: str, tensor: torch.Tensor | Opaque) -> list[_Part]:
     if isinstance(tensor, Opaque):
         size = tensor.nbytes
-        claim = None if size is None else Claim(tensor.identity, 0, size, 0, (size,), (1,), 1)
+        claim = None if size is None else whole_claim(tensor.identity, size)
         return [(name, tensor.shape, tensor.dtype, tensor.device, claim, True)]
     if is_lazy(tensor):
         return [(name, None, dtype_name(tensor.dtype), str(tensor.device), None, True)]

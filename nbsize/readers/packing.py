@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from nbsize.libraries.reading import Reading, packed_bytes
+from nbsize.libraries.reading import Reading
 from nbsize.records.inventory import Inventory, LayerRecord, Packing, TensorRecord, element_bits
+from nbsize.records.units import packed_bytes
 
 #: The topic of the reason that an inventory has until a copy of the model has been read.
 NEEDS_COPY = "quantizers"
 #: The topic of the reason why some layers cannot be sized.
 PROBLEMS = "quantization"
 
-_MOST_NAMED = 3
+_MOST_LISTED = 3
 
 
 @dataclass(slots=True)
@@ -69,6 +70,6 @@ def _packing(item: QuantizedLayer, counted: set[Hashable]) -> Packing:
 
 
 def _listed(layers: list[LayerRecord]) -> str:
-    names = ", ".join(f"{layer.name} ({layer.type})" for layer in layers[:_MOST_NAMED])
-    more = len(layers) - _MOST_NAMED
+    names = ", ".join(f"{layer.name} ({layer.type})" for layer in layers[:_MOST_LISTED])
+    more = len(layers) - _MOST_LISTED
     return f"{names} and {more:,} more" if more > 0 else names

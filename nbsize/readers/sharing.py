@@ -30,6 +30,11 @@ class Claim:
     identity: int = 0
 
 
+def whole_claim(identity: Hashable, nbytes: int) -> Claim:
+    """For a tensor that is no view."""
+    return Claim(identity, 0, nbytes, 0, (nbytes,), (1,), 1)
+
+
 @dataclass(slots=True)
 class Share:
     nbytes: int

@@ -6,6 +6,7 @@ therefore needs its declaration here and the code that fills it, and nothing els
 """
 
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict, Unpack
@@ -627,12 +628,18 @@ def first_shape(cell: object) -> tuple[int, ...] | None:
     return tuple(int(size) for size in re.findall(r"\d+", match[0]))
 
 
-def abridged(texts: Iterable[str], most: int, separator: str = LIST_SEPARATOR) -> str:
+def abridged(texts: Iterable[str], most: int = 3, separator: str = LIST_SEPARATOR) -> str:
     """The first ``most`` texts, then ``...`` if there are more."""
     items = list(texts)
     if len(items) > most:
         items = [*items[:most], "..."]
     return separator.join(items)
+
+
+def in_stack_order(categories: Iterable[str]) -> list[str]:
+    """For a timeline. What stays flat goes at the bottom, so as not to ride on the others."""
+    steady = ("overhead_bytes", UNCLASSIFIED, "weight_bytes", "input_bytes", "optimizer_bytes")
+    return sorted(categories, key=lambda name: name not in steady)
 
 
 def categories_in(names: Container[str]) -> dict[str, Column]:
@@ -642,3 +649,8 @@ def categories_in(names: Container[str]) -> dict[str, Column]:
         for name, column in CATEGORY_COLUMNS.items()
         if name not in (COMMUNICATION, UNCLASSIFIED) or name in names
     }
+
+
+def counted_kinds(kinds: Iterable[object]) -> str:
+    """``12 Block, 1 Head``: how many there are of each, commonest first."""
+    return abridged(f"{count} {kind}" for kind, count in Counter(kinds).most_common())

@@ -19,13 +19,19 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def packed_bytes(count: int, bits: float) -> int:
+    return math.ceil(count * bits / 8)
+
+
+def bytes_unit(count: float) -> tuple[int, str]:
+    """The binary unit that suits a count of bytes: its size, and a name like ``GiB``."""
+    power = min(int(math.log2(max(abs(count), 1))) // 10, len(_PREFIXES))
+    return 1024**power, f"{_PREFIXES[power - 1]}iB" if power else "B"
+
+
 def format_bytes(count: float) -> str:
     """``1536`` is ``1.50 KiB``: binary units, and three or four significant digits."""
-    if abs(count) < 1024:
-        return f"{count:.0f} B"
-    power = min(int(math.log2(abs(count))) // 10, len(_PREFIXES))
-    value = count / 1024**power
-    return f"{value:.{_decimals(value)}f} {_PREFIXES[power - 1]}iB"
+    return _in_unit(count, *bytes_unit(count))
 
 
 def flops_unit(count: float) -> tuple[int, str]:
@@ -37,7 +43,10 @@ def flops_unit(count: float) -> tuple[int, str]:
 
 def format_flops(count: float) -> str:
     """``8.178e9`` is ``8.18 GFLOPs``."""
-    size, name = flops_unit(count)
+    return _in_unit(count, *flops_unit(count))
+
+
+def _in_unit(count: float, size: int, name: str) -> str:
     value = count / size
     return f"{value:.{_decimals(value) if size > 1 else 0}f} {name}"
 

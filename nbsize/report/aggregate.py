@@ -6,11 +6,13 @@ applies it to a compare frame.
 
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbsize.records import notes, schema
+from nbsize.records.inventory import is_integer
 from nbsize.report import side_by_side
 from nbsize.report.blocks import fold
 from nbsize.report.frames import (
@@ -141,10 +143,10 @@ def dtype_columns(frame: pd.DataFrame) -> dict[str, str]:
     return {name.removeprefix(schema.DTYPE_PREFIX): name for name in names}
 
 
-def check_count(count: object, what: str, least: int = 0) -> None:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+def check_count(count: Any, what: str, least: int = 0) -> None:
+    if not is_integer(count):
         raise TypeError(f"{what} must be a whole number, not {count!r}.")
-    if int(count) < least:
+    if count < least:
         raise ValueError(f"{what} must be at least {least}, not {count}.")
 
 

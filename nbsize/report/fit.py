@@ -13,7 +13,7 @@ from nbsize.records import notes
 from nbsize.records.errors import AssumptionWarning, unknown_choice
 from nbsize.records.trace import PassName
 from nbsize.report import frames, headline, peak
-from nbsize.report.wholeness import PART_OF_A_MODEL, is_part_of_a_model
+from nbsize.report.wholeness import PART_OF_A_MODEL, can_tell_wholeness, is_part_of_a_model
 
 PASS_LABELS: dict[PassName, str] = {"train": "Training", "inference": "Inference"}
 _PASS_OF_MODE: dict[str, PassName] = {"train": "train", "eval": "inference"}
@@ -80,7 +80,7 @@ def decide(frame: pd.DataFrame, memory: int | str | None, mode: str | None) -> t
         raise ValueError(words + (' For inference, pass mode="eval".' if is_other_known else ""))
     if found.fits:
         is_close = budget - found.needed < notes.NOTABLE_CHANGE * found.needed
-        doubts = [*doubts, *_allocator_doubts(frame, name, budget)] if is_close else []
+        doubts = [*doubts, *allocator_doubts(frame, name, budget)] if is_close else []
         if doubts := doubts + _assumptions_that_matter(frame, budget, found.needed):
             warnings.warn(" ".join(doubts), AssumptionWarning, stacklevel=3)
     return found, words
@@ -98,10 +98,6 @@ def _with_margin(frame: pd.DataFrame, name: PassName, required: int) -> int:
     return required + int(frame[column].sum() if column in frame else required * CPU_MARGIN)
 
 
-def _traced_for(frame: pd.DataFrame) -> Hardware | None:
-    return DEVICES.get(str(notes.facts(frame).get("device")))
-
-
 def _budget(frame: pd.DataFrame, memory: int | str | None) -> tuple[int, Hardware | None]:
     """The bytes, and the card if ``memory`` names another than the frame's own."""
     if memory is None:
@@ -112,12 +108,12 @@ def _budget(frame: pd.DataFrame, memory: int | str | None) -> tuple[int, Hardwar
     if isinstance(budget, int):
         return budget, None
     assert budget.memory_bytes is not None
-    return budget.memory_bytes, None if budget == _traced_for(frame) else budget
+    return budget.memory_bytes, None if budget == headline.traced_for(frame) else budget
 
 
 def _on_another_card(frame: pd.DataFrame, name: PassName, card: Hardware) -> Verdict:
     """Cards that choose the same kernels differ only in their context, workspaces and NCCL."""
-    traced = _traced_for(frame) or DEVICES["cuda"]
+    traced = headline.traced_for(frame) or DEVICES["cuda"]
     is_alike = traced.capability == card.capability or (
         traced.is_ampere_or_later and card.is_ampere_or_later
     )
@@ -131,12 +127,12 @@ def _on_another_card(frame: pd.DataFrame, name: PassName, card: Hardware) -> Ver
     workspaces = card.cublas_workspace_bytes * (2 if name == "train" else 1)
     more = max(workspaces - int(frame[f"{name}_workspace_bytes"].sum()), 0)
     if "nccl_bytes" in frame:
-        more += nccl.more_on(card, _traced_for(frame), int(frame["nccl_bytes"].sum()))
+        more += nccl.more_on(card, headline.traced_for(frame), int(frame["nccl_bytes"].sum()))
     return verdict(frame, name, card.memory_bytes, card.context_bytes + more)
 
 
-def _allocator_doubts(frame: pd.DataFrame, name: PassName, budget: int) -> list[str]:
-    if not headline.hangs_on_the_allocator(frame, budget):
+def allocator_doubts(frame: pd.DataFrame, name: PassName, budget: int) -> list[str]:
+    if not headline.hangs_on_the_allocator(frame, budget, name):
         return []
     return [
         f"{PASS_LABELS[name]} fits only if the allocator gives memory back in time, which a frame "
@@ -147,6 +143,11 @@ def _allocator_doubts(frame: pd.DataFrame, name: PassName, budget: int) -> list[
 def _assumptions_that_matter(frame: pd.DataFrame, budget: int, needed: int) -> list[str]:
     enough_to_matter = max(notes.NOTABLE_CHANGE * needed, budget - needed)
     doubts = [text for text, nbytes in notes.doubts(frame).items() if nbytes > enough_to_matter]
+    if not can_tell_wholeness(frame):
+        doubts.append(
+            "Without the column 'rows_inside', a frame may have lost rows unnoticed. If you have "
+            "filtered it, size the model again."
+        )
     facts = notes.facts(frame)
     if facts.get("batch_assumed"):
         doubts.append(f"The batch of {facts['batch_size']} was made up. Pass your own batch size.")

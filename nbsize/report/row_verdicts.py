@@ -5,6 +5,7 @@ import pandas as pd
 from nbsize.analysis.verdict import CPU_MARGIN, Verdict
 from nbsize.records import notes
 from nbsize.records.trace import PassName
+from nbsize.report.headline import may_leak
 from nbsize.report.hierarchy import optional_cells
 
 
@@ -28,8 +29,7 @@ def describe_timeline(frame: pd.DataFrame, budget: int, subject: str) -> str:
 
 def sweep_verdicts(frame: pd.DataFrame, name: PassName, budget: int) -> list[Verdict]:
     """One for each row."""
-    # Without notes, both passes are taken to leak.
-    leaks = name in str(notes.facts(frame).get("leaks", name))
+    leaks = may_leak(frame, name)
     columns = (f"{name}_required_bytes", f"{name}_margin_bytes", "growth_bytes")
     verdicts = []
     for required, margin, growth in zip(*(optional_cells(frame, c) for c in columns), strict=True):

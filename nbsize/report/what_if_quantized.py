@@ -15,6 +15,7 @@ from nbsize.records import notes
 from nbsize.records.errors import suggestion, unknown_choice
 from nbsize.records.inventory import Shape, named_bits
 from nbsize.records.schema import abridged, first_shape
+from nbsize.records.units import packed_bytes
 from nbsize.report.aggregate import check_count
 from nbsize.report.frames import require
 from nbsize.report.hierarchy import optional_cells
@@ -30,7 +31,6 @@ _SCALE_DTYPES = (
     *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "int8", "uint8"),
 )
 _WIDE_FLOAT = re.compile(r"b?float(16|32|64)")
-_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Scheme:
         own_float = _WIDE_FLOAT.search(dtypes or "")
         scale_dtype = self.scale_dtype or (own_float[0] if own_float else "float32")
         groups = self._groups(weight, layer_type)
-        scales = _packed(groups, _bits_of(scale_dtype))
+        scales = packed_bytes(groups, _bits_of(scale_dtype))
         if self.symmetric:
             return scales
         zero_bits = _bits_of(self.zero_point_dtype) if self.zero_point_dtype else self.bits
-        return scales + _packed(groups, zero_bits)
+        return scales + packed_bytes(groups, zero_bits)
 
     def _groups(self, weight: Shape, layer_type: str | None) -> int:
         """A group never spans two output channels, so the last of each may be short."""
@@ -117,8 +117,8 @@ def quantized(
             packed[row] = None
         else:
             # Biases and whatever else the layer holds beside its weight keep their size.
-            rest = packed[row] - scales[row] - _packed(elements, bits[row])
-            packed[row] = rest + _packed(elements, scheme.bits) + new_scales
+            rest = packed[row] - scales[row] - packed_bytes(elements, bits[row])
+            packed[row] = rest + packed_bytes(elements, scheme.bits) + new_scales
         bits[row], scales[row] = scheme.bits, new_scales
     if not count:
         raise ValueError(
@@ -137,7 +137,7 @@ def quantized(
         "Only bits, packed_bytes and scale_bytes reflect that."
     ]
     for reason, skipped in skipped_by_reason.items():
-        remarks.append(f"Not quantized, because {reason}: {abridged(skipped, _MOST_NAMED)}.")
+        remarks.append(f"Not quantized, because {reason}: {abridged(skipped)}.")
     assumptions = [*notes.assumptions(frame), *remarks]
     result.attrs = dict(result.attrs)
     facts = notes.facts(frame)
@@ -200,7 +200,3 @@ def _bits_of(dtype: object) -> int:
     if name not in _SCALE_DTYPES:
         raise unknown_choice("dtype", name, _SCALE_DTYPES)
     return named_bits(name)
-
-
-def _packed(elements: int, bits: float) -> int:
-    return math.ceil(elements * bits / 8)

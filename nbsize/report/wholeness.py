@@ -17,9 +17,21 @@ def is_part_of_a_model(frame: pd.DataFrame) -> bool:
     root = frame[frame["layer"] == schema.ROOT]
     if root.empty:
         return True
-    if "rows_inside" in frame and root["rows_inside"].notna().all():
+    if can_tell_wholeness(frame):
         return bool(len(frame) <= root["rows_inside"].iloc[0])
-    return _names_an_absent_layer(frame)
+    return _lacks_its_loss(frame) or _names_an_absent_layer(frame)
+
+
+def can_tell_wholeness(frame: pd.DataFrame) -> bool:
+    """Whether the root says how many rows there should be, as it does not in format 1."""
+    is_root = frame["layer"] == schema.ROOT
+    return "rows_inside" in frame and bool(frame["rows_inside"][is_root].notna().all())
+
+
+def _lacks_its_loss(frame: pd.DataFrame) -> bool:
+    """Training adds that row last, so ``head()`` is sure to drop it."""
+    is_trained = frames.are_known(frame, ["train_peak_bytes"])
+    return is_trained and not (frame["layer"] == schema.LOSS).any()
 
 
 def _names_an_absent_layer(frame: pd.DataFrame) -> bool:

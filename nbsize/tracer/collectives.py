@@ -19,7 +19,6 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.records.trace import Allocation
 from nbsize.records.units import round_up
 from nbsize.tracer.phantom import Phantom, alias, records_in
-from nbsize.tracer.versions import Version
 
 if TYPE_CHECKING:
     from nbsize.tracer.dispatch import Tracer
@@ -47,7 +46,7 @@ def _by_name(op: Op, rule: Callable[..., Any], tracer: "Tracer", *args: Any, **k
 
 def _forget_values(tensors: list[Tensor]) -> None:
     for record in (record for tensor in tensors for record in records_in(tensor)):
-        record.overwrite(Version(record.version.nbytes, record.version.dtype, True, None))
+        record.forget_values()
 
 
 def _note_reads(tracer: "Tracer", tensors: list[Tensor]) -> None:

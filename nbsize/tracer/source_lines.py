@@ -4,12 +4,10 @@ import os
 from pathlib import Path
 from types import FrameType
 
-import torch
-
+from nbsize.introspect.stack import OUR_FOLDER, TORCH_FOLDER
 from nbsize.records.trace import SourceLine
 
-_TORCH_AND_OURS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
-#: Both of those run code through ``contextlib``, ``copy`` and ``threading``.
+#: torch and nbsize run code through ``contextlib``, ``copy`` and ``threading``.
 _STANDARD_LIBRARY = (f"{Path(os.__file__).parent}{os.sep}", "<frozen ")
 
 
@@ -19,7 +17,7 @@ class _IsMachinery(dict[str, bool]):
     def __missing__(self, path: str) -> bool:
         # Outside a virtual environment, packages are installed inside the standard library.
         is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-        self[path] = is_standard or path.startswith(_TORCH_AND_OURS)
+        self[path] = is_standard or path.startswith((TORCH_FOLDER, OUR_FOLDER))
         return self[path]
 
 

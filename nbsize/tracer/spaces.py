@@ -32,7 +32,6 @@ MIXED = (
     "Both are counted on the GPU."
 )
 _NOTABLE_BYTES = 2**20
-_MOST_NAMED = 3
 _COPIES = frozenset({"aten::copy_", "aten::_foreach_copy_"})
 #: Their first operand is a table, and they need its indices to be where it is.
 _LOOKUPS = ("aten::embedding", "aten::_embedding_bag", "aten::index_select")
@@ -154,7 +153,7 @@ class Spaces:
         tables = [layer for layer, place in self._tables.items() if _counts_on_host(place)]
         if tables:
             self._trace.assume(
-                f"The table of {abridged(tables, _MOST_NAMED)} is taken to be in host memory, "
+                f"The table of {abridged(tables)} is taken to be in host memory, "
                 "since the step looks it up with indices that it has sent there."
             )
 

@@ -12,7 +12,6 @@ from nbsize.introspect import torch_internals
 from nbsize.tracer.real_ops import record_real
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.storage import record_of
-from nbsize.tracer.versions import Version
 
 aten = torch.ops.aten
 
@@ -26,7 +25,7 @@ class _Tracing(Protocol):
 def _update_in_place(tracer: _Tracing, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
     record = record_of(tracer.recorder.adopt(dense))
     tracer.recorder.note_read(record)
-    record.overwrite(Version(record.version.nbytes, record.version.dtype, True, None))
+    record.forget_values()
     return dense
 
 

@@ -68,6 +68,10 @@ class StorageRecord:
         self.version = version
         version.holder = weakref.ref(self)
 
+    def forget_values(self) -> None:
+        """After a write that cannot be replayed."""
+        self.overwrite(Version(self.version.nbytes, self.version.dtype, True, None))
+
 
 class PhantomStorage(torch.UntypedStorage):
     """Resizing a storage is no op that a dispatch mode sees, so it is caught here."""

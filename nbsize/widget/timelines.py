@@ -8,15 +8,13 @@ from nbsize.report import frames
 from nbsize.widget import wire
 from nbsize.widget.header import Peak
 
-#: These go at the bottom, where they stay flat and do not ride on the others.
-_STEADY = ("weight_bytes", "input_bytes", "optimizer_bytes")
 _OF_A_STEP = ("phase", "layer", "op", "source")
 
 
 def encode_timeline(timeline: pd.DataFrame, lifetimes: pd.DataFrame | None = None) -> list[bytes]:
     """Without ``lifetimes`` it can say how much is alive at each step, but not what."""
     columns = schema.categories_in(timeline.columns)
-    stack = [name for name in sorted(columns, key=_rides_on_others) if timeline[name].any()]
+    stack = [name for name in schema.in_stack_order(columns) if timeline[name].any()]
     meta = {
         "categories": [
             {"name": name, "label": columns[name].label, "colour": columns[name].colour}
@@ -47,7 +45,3 @@ def matched_timeline(timeline: pd.DataFrame, peaks: list[Peak]) -> tuple[PassNam
             "inputs and options."
         )
     return name, steps
-
-
-def _rides_on_others(category: str) -> bool:
-    return category not in _STEADY

@@ -1,17 +1,15 @@
 """The words for each pass's verdict. ``report/fit.py`` decides, and the browser only shows them."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pandas as pd
 
 from nbsize.analysis.verdict import Verdict
-from nbsize.hardware.card_names import parse_budget
-from nbsize.hardware.device import Hardware
+from nbsize.hardware.card_names import parse_amount
 from nbsize.records import notes
 from nbsize.records.trace import PassName
-from nbsize.records.units import format_bytes, parse_bytes
+from nbsize.records.units import format_bytes
 from nbsize.report import fit, headline
 from nbsize.report.wholeness import is_part_of_a_model
 from nbsize.widget.header import Peak
@@ -35,15 +33,7 @@ class WordedVerdict:
 
 
 def given_bytes(memory: Any) -> int | None:
-    """A card is refused, since its kernels and its context matter as well as its size."""
-    if memory is None or memory == "":
-        return None
-    card = None
-    with suppress(ValueError):
-        card = parse_budget(memory)
-    if isinstance(card, Hardware):
-        raise ValueError(f'{memory!r} is a card. Make it the device, as in device="{card.name}".')
-    return parse_bytes(memory)
+    return None if memory is None or memory == "" else parse_amount(memory)
 
 
 def budget_bytes(frame: pd.DataFrame, memory: Any) -> int | None:
@@ -73,15 +63,7 @@ def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerd
         return WordedVerdict(name, "leaks", text, sentence)
     if not verdict.fits:
         return WordedVerdict(name, "over", f"Does not fit, {difference} over", sentence)
-    if _needs_a_replay(frame, name, verdict.budget):
+    if headline.hangs_on_the_allocator(frame, verdict.budget, name):
         caveat = _NO_REPLAY.format(fit.PASS_LABELS[name])
         return WordedVerdict(name, "unsure", f"May fit, {difference} spare", sentence, caveat)
     return WordedVerdict(name, "fits", f"Fits, {difference} spare", sentence)
-
-
-def _needs_a_replay(frame: pd.DataFrame, name: PassName, budget: int) -> bool:
-    """The frame as a whole may need one on account of the other pass."""
-    if not headline.hangs_on_the_allocator(frame, budget):
-        return False
-    figures = headline.known_peaks(frame)[name].figures
-    return bool(figures.filter(["reserved_bytes", "context_bytes", "nccl_bytes"]).sum() > budget)

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from nbsize.inputs import first_layer, lengths
 from nbsize.inputs.example import Example, InputSpec, Probe, leaves, of_tensors, with_target
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries import declared_inputs
+from nbsize.libraries.declared_inputs import while_readable
 from nbsize.libraries.transformers import config_inputs, image_prompts, text_batches
 from nbsize.options.declared import Options
 from nbsize.readers.source import Source
@@ -44,7 +44,7 @@ def _without_target(
     source: Source, given: Given, options: Options, hint: first_layer.SizeHint, probe: Probe
 ) -> Iterator[Example]:
     model, args, kwargs = source.unwrapped, given.args, given.kwargs
-    dtype = options.weight_dtype or _float_dtype(source.module)
+    dtype = options.weight_dtype or first_layer.float_dtype(source.module)
     # Keywords without tensors, such as `use_cache=False`, go with an assumed input.
     has_inputs = args or tensors_in(kwargs) or config_inputs.has_main_input(source.module, kwargs)
     if options.input_size is None and has_inputs:
@@ -77,8 +77,8 @@ def _assumed(
 ) -> Iterator[Example]:
     model, batch = source.unwrapped, options.batch_size or 1
     if image_probe:
-        yield from _while_readable(image_prompts.examples(model, batch, dtype, image_probe))
-    declared = _while_readable(source.declared_examples(options, dtype))
+        yield from while_readable(image_prompts.examples(model, batch, dtype, image_probe))
+    declared = while_readable(source.declared_examples(options, dtype))
     count = first_layer.required_inputs(model.forward, kwargs)
     if options.step is not None:
         count = max(first_layer.required_inputs(options.step, kwargs) - 1, 0)
@@ -95,22 +95,9 @@ def _for_step(examples: Iterator[Example], count: int) -> Iterator[Example]:
             yield dataclasses.replace(example, args=inputs, kwargs={})
 
 
-def _while_readable(examples: Iterator[Example]) -> Iterator[Example]:
-    """A config that breaks its library's conventions declares nothing."""
-    with suppress(AttributeError, LookupError, TypeError):
-        yield from examples
-
-
 def _with_keywords(example: Example, kwargs: dict[str, Any]) -> Example:
     labels = {name: value for name, value in example.labels.items() if name not in kwargs}
     return dataclasses.replace(example, kwargs=example.kwargs | kwargs, labels=labels)
-
-
-def _float_dtype(model: nn.Module) -> torch.dtype:
-    # A layer with packed weights may keep all its floats in buffers.
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    floats = (item.dtype for item in tensors if item.is_floating_point())
-    return next((dtype for dtype in floats if dtype.itemsize > 1), torch.float32)
 
 
 def _from_sizes(
@@ -128,11 +115,11 @@ def _from_sizes(
         is_main = first in (0, declared_inputs.main_input_name(model))
         if main and is_main and len(specs) == 1 and batch and options.step is None:
             if image_probe:
-                yield from _while_readable(
+                yield from while_readable(
                     image_prompts.examples(model, batch, dtype, image_probe, main)
                 )
             around = declared_inputs.examples_around(model, main, batch, dtype)
-            if built := list(_while_readable(around)):
+            if built := list(while_readable(around)):
                 yield from built
                 continue
         args = tuple(spec for key, spec in specs.items() if isinstance(key, int))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nbsize.analysis.requirement import Demand
-from nbsize.hardware.card_names import is_card
+from nbsize.hardware.card_names import parse_amount
 from nbsize.options.declared import Options
 from nbsize.records.notes import CPU_BY_DEFAULT, NOTABLE_CHANGE, SMALLEST_GPU
 from nbsize.records.units import format_bytes, parse_bytes
@@ -16,7 +16,7 @@ class Budget:
     ) -> None:
         self.is_the_cards = memory is None
         if memory is not None:
-            self.nbytes = _bytes_of(memory)
+            self.nbytes = parse_amount(memory)
         elif options.device is not None and options.device.memory_bytes is not None:
             self.nbytes = options.device.memory_bytes
         else:
@@ -35,17 +35,6 @@ class Budget:
         if self._context is not None and demand.hardware.is_gpu:
             return self.nbytes - self._context - demand.hardware.nccl_bytes
         return self.nbytes - demand.hardware.outside_bytes
-
-
-def _bytes_of(memory: int | str) -> int:
-    try:
-        return parse_bytes(memory)
-    except ValueError:
-        if isinstance(memory, str) and is_card(memory):
-            raise ValueError(
-                f"memory takes an amount. For a card, pass device={memory!r}."
-            ) from None
-        raise
 
 
 class Trials:

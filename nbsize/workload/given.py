@@ -66,10 +66,7 @@ def _at_length(given: Given, options: Options) -> Given:
         (shape for shape in shapes if len(shape) > 1), None
     )
     if main is None or len(main) < 2:
-        raise ValueError(
-            "sequence_length needs an input with a length. Pass example tensors or "
-            "input_size=(batch, length, ...)."
-        )
+        raise lengths.no_length("sequence_length")
     parts = [given.args, given.kwargs, given.target]
     args, kwargs, target = lengths.tensors_at(parts, main, dim, options.sequence_length)
     return Given(args, kwargs, target, given.remarks)

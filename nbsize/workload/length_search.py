@@ -9,7 +9,7 @@ from torch import nn
 from nbsize.analysis.batch_search import largest_batch
 from nbsize.analysis.requirement import Demand
 from nbsize.inputs.example import InputSpec, leaves
-from nbsize.inputs.lengths import length_dim
+from nbsize.inputs.lengths import length_dim, no_length
 from nbsize.libraries.transformers.length_limits import longest_prompt
 from nbsize.options.declared import Options
 from nbsize.records.errors import TraceError
@@ -20,10 +20,6 @@ from nbsize.workload.sizing import Sizing
 
 #: Where the search stops for a model that has no limit and hardly grows.
 _LONGEST = 2**24
-_NEEDS_A_LENGTH = (
-    "max_sequence_length needs an input with a length. Pass example tensors or "
-    "input_size=(batch, length, ...)."
-)
 
 
 class _Fails(Exception):
@@ -61,7 +57,7 @@ def with_a_length(session: Session, options: Options) -> tuple[Options, int]:
     )
     # Only for ids is it sure that what nbsize assumed has a length.
     if main is None or (example.origin and main.dtype.is_floating_point):
-        raise ValueError(_NEEDS_A_LENGTH)
+        raise no_length("max_sequence_length")
     if example.origin:
         sizes: dict[int | str, Shape] = {0: tuple(main.shape)}
         options = dataclasses.replace(options, input_size=sizes, dtypes=[main.dtype])

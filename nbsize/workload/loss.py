@@ -80,16 +80,18 @@ class Loss:
 
 def own_loss(output: Any) -> torch.Tensor | None:
     """The ``loss`` that a dict or an object carries, as a Hugging Face model's output does."""
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    own = _field(output, "loss")
     if isinstance(own, torch.Tensor) and own.requires_grad:
         return own if own.numel() == 1 else own.sum()
     return None
 
 
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
 def _main_output(output: Any) -> torch.Tensor | None:
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
+    logits = _field(output, "logits")
     found = [logits] if isinstance(logits, torch.Tensor) else results_in(output)
     return next((tensor for tensor in found if tensor.requires_grad and tensor.dim()), None)
 

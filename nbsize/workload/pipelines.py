@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from nbsize.inputs.example import Example
+from nbsize.inputs.first_layer import float_dtype
 from nbsize.introspect import torch_internals
 from nbsize.libraries import declared_inputs
 from nbsize.libraries.built import Remarks
@@ -110,16 +111,12 @@ class PipelineSource(Source):
 
 
 def _usual_inputs(component: nn.Module, options: Options | None) -> list[Example]:
-    floats = (item.dtype for item in component.parameters() if item.is_floating_point())
-    dtype = (options and options.weight_dtype) or next(floats, torch.float32)
+    dtype = (options and options.weight_dtype) or float_dtype(component)
     batch_size = options.batch_size if options else None
     found = declared_inputs.examples(Source(component).unwrapped, batch_size, 0, dtype)
-    try:
-        # `dummy_inputs` are a few tokens for any model, and say nothing of its usual size.
-        return [item for item in found if "dummy_inputs" not in item.origin]
-    except (AttributeError, LookupError, TypeError):
-        # A config that breaks its library's conventions declares nothing.
-        return []
+    # `dummy_inputs` are a few tokens for any model, and say nothing of its usual size.
+    readable = declared_inputs.while_readable(found)
+    return [item for item in readable if "dummy_inputs" not in item.origin]
 
 
 def _joined(examples: Mapping[str, Example], options: Options) -> Example:

@@ -12,7 +12,7 @@ from nbsize.hardware.device import Hardware
 from nbsize.options.declared import Options
 from nbsize.records.inventory import Inventory, LayerRecord
 from nbsize.records.notes import CPU_BY_DEFAULT
-from nbsize.records.schema import ROOT, abridged
+from nbsize.records.schema import ROOT, abridged, counted_kinds
 from nbsize.records.trace import UNBOUNDED
 from nbsize.records.units import format_bytes
 from nbsize.workload.passes import Pass, Passes
@@ -26,7 +26,6 @@ UNREGISTERED_TENSORS = (
 _NOTABLE_BYTES = 64 * 2**10
 #: A part with less of the parameters than this, such as an unused pooler, goes unmentioned.
 _NOTABLE_SHARE = 0.02
-_MOST_NAMED = 3
 
 
 def of_input(passes: Passes) -> Assumptions:
@@ -80,8 +79,7 @@ def of_recomputation(traced: Pass, options: Options, inventory: Inventory) -> As
     layers = [layer for layer in inventory.layers if layer.name in recomputed]
     if not layers:
         return {"checkpointing=True had no effect: backward recomputed no layer.": 0}
-    types = Counter(layer.type for layer in layers)
-    counted = abridged([f"{count} {name}" for name, count in types.most_common()], _MOST_NAMED)
+    counted = counted_kinds(layer.type for layer in layers)
     span = layers[0].name if len(layers) == 1 else f"{layers[0].name} to {layers[-1].name}"
     return {f"checkpointing=True recomputes {counted}: {span}.": 0}
 
@@ -121,7 +119,7 @@ def of_unreached(traced: Pass, inventory: Inventory) -> Assumptions:
     names = sorted(names, key=lambda name: -missed[name]) or sorted(traced.unreached)
     what = "Training" if traced.workload.name == "train" else "Inference"
     note = (
-        f"{what} on this input never reaches {abridged(names, _MOST_NAMED)}, with "
+        f"{what} on this input never reaches {abridged(names)}, with "
         f"{missed[None] / total[None]:.0%} of the parameters. Only the weights of that part count."
     )
     return {note: UNBOUNDED}
@@ -130,7 +128,7 @@ def of_unreached(traced: Pass, inventory: Inventory) -> Assumptions:
 def of_growth(growth: Counter[str]) -> Assumptions:
     if not growth:
         return {}
-    holders = abridged([layer for layer, _ in growth.most_common()], _MOST_NAMED)
+    holders = abridged([layer for layer, _ in growth.most_common()])
     note = (
         f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak is "
         "that of the third step. Look for a tensor that is kept without detach() or item()."

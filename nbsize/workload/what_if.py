@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbsize.hardware.device import CPU
 from nbsize.introspect.tensors import dtype_name
 from nbsize.libraries import peft
 from nbsize.libraries.keras.keras_source import KerasSource
@@ -34,7 +35,6 @@ UNFUSED = (
     "nn.TransformerEncoderLayer's fused inference would pass the changed layers by, so it is sized "
     "as under torch.backends.mha.set_fastpath_enabled(False)."
 )
-_MOST_NAMED = 3
 
 
 def alteration_key(options: Options) -> Hashable:
@@ -65,7 +65,7 @@ def check_alterable(source: Source, inventory: Inventory, options: Options) -> N
     packed = [layer.name for layer in inventory.layers if layer.packing and layer.name in own]
     if packed and options.quantize is not None:
         raise ValueError(
-            f"The model is already quantized ({abridged(packed, _MOST_NAMED)}). Leave quantize "
+            f"The model is already quantized ({abridged(packed)}). Leave quantize "
             "out, or pass the float model, which may be on the meta device."
         )
 
@@ -123,7 +123,7 @@ def _quantize(model: nn.Module, options: Options) -> list[str]:
         notes.append(f"{share:.0%} of the parameters are not quantized. The largest is {largest}.")
     if unfit:
         notes.append(
-            f"quantize leaves {abridged(unfit, _MOST_NAMED)} alone. Only a plain linear layer is "
+            f"quantize leaves {abridged(unfit)} alone. Only a plain linear layer is "
             "converted, and only if no other layer reads its weight."
         )
     if options.lora is None:
@@ -147,10 +147,10 @@ def _adapt(model: nn.Module, options: Options) -> list[str]:
         detail = f"of rank {config}, without dropout"
         config, heads, unfit = peft.config_for(model, config)
         if heads:
-            notes.append(f"The head, {abridged(heads, _MOST_NAMED)}, is frozen with no adapter.")
+            notes.append(f"The head, {abridged(heads)}, is frozen with no adapter.")
         if unfit:
             notes.append(
-                f"lora leaves {abridged(unfit, _MOST_NAMED)} alone. Another layer reads the "
+                f"lora leaves {abridged(unfit)} alone. Another layer reads the "
                 "weight, and would pass an adapter by."
             )
     if options.weight_dtype is None and peft.prepare_quantized(model):
@@ -182,9 +182,8 @@ def _compute_dtype(model: nn.Module, options: Options) -> torch.dtype:
 
 
 def _card_dtype(options: Options) -> torch.dtype:
-    card = options.device
-    lacks_bfloat16 = card is not None and card.is_gpu and not card.is_ampere_or_later
-    return torch.float16 if lacks_bfloat16 else torch.bfloat16
+    dtype: torch.dtype = getattr(torch, (options.device or CPU).half_dtype)
+    return dtype
 
 
 def _main_dtype(parameters: list[nn.Parameter]) -> torch.dtype:

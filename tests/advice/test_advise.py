@@ -219,5 +219,5 @@ def test_a_loss_that_cannot_be_chunked_is_named():
 
 
 def test_a_card_in_place_of_a_budget_is_pointed_to_device():
-    with pytest.raises(ValueError, match="pass device='T4'"):
+    with pytest.raises(ValueError, match='Pass device="T4"'):
         nbsize.advise(blocks(), memory="T4")

@@ -292,3 +292,10 @@ def test_a_damaged_file_is_read_or_refused_within_bounded_memory(path, protocol)
     assert peak < 32 * 2**20
     assert len(refusals) > 200
     assert all(text.startswith(f"Cannot read {path}: ") for text in refusals)
+
+
+def test_a_function_that_needs_a_model_says_where_a_snapshot_goes(tmp_path):
+    path = tmp_path / "run.pickle"
+    path.write_bytes(pickle.dumps({"segments": []}))
+    with pytest.raises(TypeError, match=r"pass it to nbsize\.allocations"):
+        nbsize.advise(path, device="T4")

@@ -180,6 +180,9 @@ def test_a_frame_cannot_replay_the_allocator_and_says_so():
     close = nbsize.show(frame, memory=(768 + 250) * MIB)
     assert verdicts(close)[0][0] == "unsure"
     assert "cannot replay" in close.get_state()["_verdicts"][0]["caveat"]
+    for room, is_doubted in ((250, True), (400, False)):
+        subtitle = frame.size_report.chart("peak", budget=(768 + room) * MIB).title.subtitle
+        assert ("cannot replay" in " ".join(subtitle)) == is_doubted
     replayed = nbsize.show(model, torch.ones(1), **options)
     replayed.memory = (768 + 250) * MIB
     assert verdicts(replayed)[0][0] == "fits"

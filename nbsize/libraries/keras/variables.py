@@ -19,6 +19,7 @@ from nbsize.records.inventory import (
     TensorRecord,
     named_bits,
 )
+from nbsize.records.units import packed_bytes
 
 _WEIGHT_NAME = re.compile(r"kernel$|embeddings$|^gamma$")
 _QUANTIZED_WEIGHT = re.compile(r"(quantized_|reverse_)?(kernel|embeddings)")
@@ -138,6 +139,6 @@ def _pack(layer: LayerRecord, mode: str) -> None:
                 nbytes = 0
             scales += nbytes
         elif bits and record.params and _QUANTIZED_WEIGHT.fullmatch(record.name):
-            nbytes = math.ceil(record.params * bits / 8)
+            nbytes = packed_bytes(record.params, bits)
         packed += nbytes
     layer.packing = Packing(bits, packed, scales)

@@ -7,8 +7,9 @@ import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import dtype_name, logical_bytes
-from nbsize.libraries.reading import Layer, Opaque, Reading, Weight, packed_bytes
+from nbsize.libraries.reading import Layer, Opaque, Reading, Weight
 from nbsize.records.inventory import Role
+from nbsize.records.units import packed_bytes
 
 #: Children that exist only to hold such objects.
 HOLDERS = frozenset({"_packed_params", "_all_weight_values"})

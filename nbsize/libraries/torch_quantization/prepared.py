@@ -10,9 +10,9 @@ from nbsize.libraries.reading import (
     Reading,
     Weight,
     computed_weight,
-    packed_bytes,
 )
 from nbsize.records.inventory import named_bits
+from nbsize.records.units import packed_bytes
 
 _WEIGHT, _ACTIVATION = "weight_fake_quant", "activation_post_process"
 _SCALE_BYTES = torch.float32.itemsize

@@ -12,9 +12,9 @@ from nbsize.libraries.reading import (
     Reading,
     Weight,
     computed_weight,
-    packed_bytes,
 )
 from nbsize.records.inventory import named_bits
+from nbsize.records.units import packed_bytes
 
 _WEIGHT = "weight_fake_quantizer"
 

@@ -11,9 +11,9 @@ from nbsize.libraries.reading import (
     Layer,
     Reading,
     Weight,
-    packed_bytes,
 )
 from nbsize.records.inventory import named_bits
+from nbsize.records.units import packed_bytes
 
 _WIDTH_ATTRIBUTES = ("target_dtype", "elem_dtype", "bit_width")
 _WIDTH_IN_CLASS_NAME = re.compile(r"(?:Int|Float|NF|NVFP|Packed)(\d)")

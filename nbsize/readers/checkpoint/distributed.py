@@ -17,7 +17,6 @@ from nbsize.readers.checkpoint.file_contents import (
     is_size,
     truncated,
     unreadable,
-    whole_claim,
 )
 from nbsize.readers.checkpoint.flat_keys import separate_optimizer
 from nbsize.readers.checkpoint.inert_pickle import as_dict, name_of
@@ -30,6 +29,7 @@ from nbsize.readers.checkpoint.pickled_tensors import (
 )
 from nbsize.readers.checkpoint.sections import split
 from nbsize.readers.checkpoint.torch_save import as_unreadable
+from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import Shape
 
 DATA_SUFFIX = ".distcp"

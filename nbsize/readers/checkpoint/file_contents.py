@@ -1,7 +1,6 @@
 """What every checkpoint format is read into."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -66,11 +65,6 @@ class FileContents:
         self.assumptions += more.assumptions
         self.ordered &= more.ordered
         self.files += more.files
-
-
-def whole_claim(identity: Hashable, nbytes: int) -> Claim:
-    """For a tensor that is no view."""
-    return Claim(identity, 0, nbytes, 0, (nbytes,), (1,), 1)
 
 
 def unreadable(path: Path | str, cause: str) -> ValueError:

@@ -15,9 +15,9 @@ from nbsize.readers.checkpoint.file_contents import (
     is_shape,
     truncated,
     unreadable,
-    whole_claim,
 )
 from nbsize.readers.checkpoint.listed_files import SHARD_NAME, joined_shards, require_shards
+from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import Shape
 
 MAGIC = b"GGUF"

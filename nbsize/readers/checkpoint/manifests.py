@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +63,23 @@ def optimizers(folder: Path) -> list[Path]:
     ]
 
 
-def _pipeline(folder: Path) -> Parts:
-    manifest = folder / PIPELINE
-    # A component that the pipeline does without is listed as [null, null].
-    classes = {
-        name: entry[1]
-        for name, entry in read_json(manifest, dict).items()
-        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2
+def listed_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """By name, the library and the class of each. One that it does without is [null, null]."""
+    return {
+        name: (entry[0], entry[1])
+        for name, entry in index.items()
+        if not name.startswith("_") and isinstance(entry, list | tuple) and len(entry) == 2
         if all(isinstance(word, str) for word in entry)
     }
+
+
+def _pipeline(folder: Path) -> Parts:
+    manifest = folder / PIPELINE
+    classes = listed_components(read_json(manifest, dict))
     if not classes:
         return {path.name: path for path in visible(folder) if _has_weights(path)}
     parts = {}
-    for name, class_name in classes.items():
+    for name, (_, class_name) in classes.items():
         path = inside(manifest, folder, name)
         if _has_weights(path):
             parts[name] = path

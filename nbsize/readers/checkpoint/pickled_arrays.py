@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nbsize.readers.checkpoint.file_contents import FileEntry, is_shape, whole_claim
+from nbsize.readers.checkpoint.file_contents import FileEntry, is_shape
 from nbsize.readers.checkpoint.inert_pickle import Inert, name_of
+from nbsize.readers.sharing import whole_claim
 
 _NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nbsize.readers.checkpoint.file_contents import FileEntry, is_shape, is_size, whole_claim
+from nbsize.readers.checkpoint.file_contents import FileEntry, is_shape, is_size
 from nbsize.readers.checkpoint.inert_pickle import Inert, Persistent, members, name_of
 from nbsize.readers.checkpoint.pickled_arrays import array_entry, is_array
-from nbsize.readers.sharing import Claim
+from nbsize.readers.sharing import Claim, whole_claim
 from nbsize.records.inventory import Shape, named_bits
 
 _DEEPEST = 100

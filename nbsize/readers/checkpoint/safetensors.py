@@ -17,9 +17,9 @@ from nbsize.readers.checkpoint.file_contents import (
     is_size,
     truncated,
     unreadable,
-    whole_claim,
 )
 from nbsize.readers.checkpoint.flat_keys import separate_optimizer
+from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import named_bits
 
 _LENGTH_BYTES = 8

@@ -10,6 +10,7 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import diffusers_configs
 from nbsize.libraries.built import Built, Remarks
 from nbsize.libraries.transformers import from_config
+from nbsize.readers.checkpoint.manifests import listed_components
 from nbsize.readers.configs import adapters
 from nbsize.readers.configs.locations import CONFIG_KEYS, MODEL, Location, locate
 from nbsize.records.trace import UNBOUNDED
@@ -116,7 +117,10 @@ def _remarks_on_folder(location: Location) -> Remarks:
 
 def _pipeline(index: Mapping[str, Any], origin: str, location: Location) -> Components:
     components = {}
-    for name, (library, class_name) in diffusers_configs.listed_components(index).items():
+    for name, (library, class_name) in listed_components(index).items():
+        # It is about to be used as a path.
+        if not name.isidentifier():
+            continue
         folder = location.inside(name)
         found: Any = diffusers_configs.component_class(library, class_name, origin)
         if found is None:

@@ -10,9 +10,10 @@ from nbsize.libraries import hub
 from nbsize.readers.checkpoint.folders import check_exists
 from nbsize.readers.checkpoint.formats import head_of, is_json
 from nbsize.readers.checkpoint.listed_files import read_json
-from nbsize.readers.checkpoint.manifests import hub_snapshot
+from nbsize.readers.checkpoint.manifests import PIPELINE, hub_snapshot
+from nbsize.readers.snapshot import as_snapshot
 
-PIPELINE, ADAPTER, MODEL = "model_index.json", "adapter_config.json", "config.json"
+ADAPTER, MODEL = "adapter_config.json", "config.json"
 #: A folder that has several of these is described by the first.
 CONFIG_NAMES = (PIPELINE, ADAPTER, MODEL)
 #: A config has one of these: transformers', timm's, diffusers' or PEFT's.
@@ -88,6 +89,11 @@ def locate(path: FilePath) -> tuple[Location, tuple[str, ...]]:
     local = _local(path)
     check_exists(local)
     if not is_to_be_built(path, is_traced=True):
+        if as_snapshot(local):
+            raise TypeError(
+                f"This needs a model to trace, and {path} is a plain pickle. If it is a memory "
+                "snapshot, pass it to nbsize.allocations or nbsize.timeline."
+            )
         what = f"a folder without a {MODEL}" if local.is_dir() else "a checkpoint"
         raise TypeError(f"This needs a model to trace, or its config, and {path} is {what}.")
     if local.is_dir():

@@ -95,11 +95,13 @@ def _verdicts(
     frame: pd.DataFrame, known: list[PassName], budget: int, cuda_context: int | str | None
 ) -> list[str]:
     """If the pass that was asked about failed, the other's verdict must not stand alone."""
-    return [
-        fit.verdict(frame, name, budget, cuda_context).describe(label)
-        for name, label in fit.PASS_LABELS.items()
-        if name in known or name == fit.asked_pass(frame)
-    ]
+    remarks = []
+    for name, label in fit.PASS_LABELS.items():
+        if name in known or name == fit.asked_pass(frame):
+            verdict = fit.verdict(frame, name, budget, cuda_context)
+            remarks.append(verdict.describe(label))
+            remarks += fit.allocator_doubts(frame, name, budget) if verdict.fits else []
+    return remarks
 
 
 def stacked(

@@ -1,7 +1,6 @@
 """What all the charts share: legends, units, titles and labels."""
 
 import itertools
-import math
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import pandas as pd
 
 from nbsize.records import notes, schema
 from nbsize.records.colours import GREY, PALETTE, VERMILION
-from nbsize.records.units import flops_unit, format_bytes, format_flops, parse_bytes
+from nbsize.records.units import bytes_unit, flops_unit, format_bytes, format_flops, parse_bytes
 from nbsize.report import frames
 from nbsize.report.charts.notebook_display import OfflineChart
 from nbsize.report.settings import settings
@@ -40,8 +39,7 @@ class Quantity:
 
     @classmethod
     def of_bytes(cls, label: str, largest: float) -> "Quantity":
-        power = min(int(math.log2(max(largest, 1))) // 10, 5)
-        return cls(label, "bytes", 1024**power, ("B", "KiB", "MiB", "GiB", "TiB", "PiB")[power])
+        return cls(label, "bytes", *bytes_unit(largest))
 
     @classmethod
     def of_column(cls, frame: pd.DataFrame, name: str, largest: float) -> "Quantity":

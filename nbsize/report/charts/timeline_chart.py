@@ -19,8 +19,6 @@ _DESCRIPTIONS = {"phase": "Phase", "layer": "Layer", "op": "Op", "source": "Sour
 
 _OVERHEAD = "overhead_bytes"
 _PARTS = {_OVERHEAD: ("Overhead", colours.GREY), **stacks.CATEGORIES}
-#: These go at the bottom, where they stay flat and do not ride on the others.
-_STEADY = (_OVERHEAD, schema.UNCLASSIFIED, "weight_bytes", "input_bytes", "optimizer_bytes")
 #: A longer step is cut into this many stretches, each drawn by its highest op. That is one for
 #: every two pixels, and each adds to the size of a saved notebook.
 _MOST_POINTS = style.WIDTH // 2
@@ -47,7 +45,7 @@ def timeline(frame: pd.DataFrame, budget: float | str | None = None) -> alt.Laye
     quantity = Quantity.of_bytes("Memory" if overhead else "Live memory", top)
     span = (int(ops["step"].min()), int(ops["step"].max()) + 1)
     points = _with_parts(_points(ops, span[1]), overhead)
-    stack = sorted(_PARTS, key=lambda name: name not in _STEADY)
+    stack = schema.in_stack_order(_PARTS)
     parts = [name for name in stack if name in points and points[name].any()]
     layers = [
         _areas(points, parts, span, quantity, top),

@@ -6,7 +6,7 @@ A key of the ``scratch`` table may also be ``mean.*``, for every overload.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,8 +17,12 @@ from nbsize.records.errors import RuleError, one_line
 from nbsize.tracer.kernels import inner_ops
 
 Rules = Mapping[str, Callable[..., Any]]
-#: Adds a sentence to the notes. It is for interceptors, since other rules' results are cached.
-Assume = Callable[[str], None]
+
+
+class Assume(Protocol):
+    """Adds a sentence to the notes. It is for interceptors: other rules' results are cached."""
+
+    def __call__(self, assumption: str, could_add: float = 0, /) -> None: ...
 
 
 class InvalidCall(RuntimeError):

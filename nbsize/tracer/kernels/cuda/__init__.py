@@ -32,7 +32,7 @@ _ESTIMATES = {
 
 
 def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
-    autocast = Autocast()
+    autocast = Autocast(assume)
     fused = attention.Attention(hardware, assume)
     choices = {
         "scaled_dot_product_attention": fused.intercept,

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend
 
 from nbsize.hardware.device import Hardware
+from nbsize.introspect.patching import do_nothing
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.tracer.kernels.cuda.attention_choice import (
     CUDNN,
@@ -26,7 +27,7 @@ _NAMES = {FLASH: "Flash attention", EFFICIENT: "Memory-efficient attention", CUD
 
 
 class Attention:
-    def __init__(self, hardware: Hardware, assume: Assume = lambda note: None) -> None:
+    def __init__(self, hardware: Hardware, assume: Assume = do_nothing) -> None:
         self._hardware = hardware
         self._assume = assume
 

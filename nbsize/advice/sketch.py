@@ -30,7 +30,7 @@ class Relief:
     recomputed: Collection[str] = ()
 
 
-class Outline:
+class Sketch:
     def __init__(self, footprint: Footprint, blocks: Sequence[str]) -> None:
         """``blocks`` are the layers that could be recomputed."""
         lifetimes, schedule = footprint.lifetimes, footprint.schedule
