@@ -83,6 +83,7 @@ def test_lora(layout):
     assert predicted(KINDS["decoder"], layout, lora=8) == close_to(real)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its FSDP2 refuses integer weights")
 def test_qlora_shards_packed_weights_and_keeps_their_scales():
     pytest.importorskip("bitsandbytes")
     pytest.importorskip("peft")

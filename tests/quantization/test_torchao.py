@@ -104,6 +104,8 @@ def test_an_exported_graph_is_unknown_before_and_after_conversion():
     x = torch.randn(2, 256)
     exported = torch.export.export(linear(), (x,)).module()
     prepared = pt2e.prepare_qat_pt2e(exported, x86.X86InductorQuantizer().set_global(config))
+    if not any(hasattr(module, "fake_quant_enabled") for module in prepared.modules()):
+        pytest.skip("with this torch, torchao leaves the graph without quantizers")
     prepared(x)
     assert sizes(prepared)[2] is None
     assert sizes(pt2e.convert_pt2e(prepared))[2] is None

@@ -104,4 +104,5 @@ def trained() -> pd.DataFrame:
         "inference_peak_activation_bytes": 100,
     }
     inputs = {"type": "Input", "train_peak_bytes": 50, "inference_peak_bytes": 50}
-    return layer_frame({ROOT: {"type": "Net"}, schema.INPUT: inputs, "fc": layer}, **nothing)
+    rows = {ROOT: {"type": "Net"}, schema.INPUT: inputs, "fc": layer, schema.LOSS: {"type": "Loss"}}
+    return layer_frame(rows, **nothing)

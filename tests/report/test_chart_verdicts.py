@@ -51,21 +51,21 @@ def test_a_timeline_that_leaks_or_is_over_already_does_not_fit():
 def test_several_gpus_have_parts_of_their_own():
     frame = trained().assign(
         **dict.fromkeys([*schema.CUDA_COLUMNS, "inference_peak_communication_bytes"], 0),
-        train_peak_communication_bytes=[0, 0, 40],
+        train_peak_communication_bytes=[0, 0, 40, 0],
     )
     rows = marks(frame.size_report.chart("peak")).query("name == 'Training'")
     assert rows.set_index("part").loc[["Weights", "Communication"], "exact"].tolist() == [60, 40]
 
 
 def test_the_peak_chart_counts_the_margin():
-    frame = trained().assign(train_margin_bytes=[20, 0, 0], inference_margin_bytes=0)
+    frame = trained().assign(train_margin_bytes=[20, 0, 0, 0], inference_margin_bytes=0)
     chart = frame.size_report.chart("peak", budget="1010B")
     assert "Training does not fit: it needs 1020 B of 1010 B" in said(chart)
     assert {"Margin", "1020 B"} <= set(texts(chart))
 
 
 def test_the_peak_chart_counts_a_leak():
-    chart = trained().assign(growth_bytes=[0, 0, 490]).size_report.chart("peak", budget="2000B")
+    chart = trained().assign(growth_bytes=[0, 0, 490, 0]).size_report.chart("peak", budget="2000B")
     assert "Training runs out of memory after 2 steps" in said(chart)
 
 

@@ -116,7 +116,9 @@ def test_optional_columns():
 
 
 def test_memory():
-    lines = summary(trained().assign(train_bytes=[0, 0, 900], inference_bytes=7), show_memory=True)
+    lines = summary(
+        trained().assign(train_bytes=[0, 0, 900, 0], inference_bytes=7), show_memory=True
+    )
     assert cells(lines, "fc") == "fc (Linear) 25 100 B 900 B 7 B"
     assert lines[:2] == ["Training peak: 1000 B", "Inference peak: 250 B"]
     assert lines[2].split()[-4:] == ["Training", "sum", "Inference", "sum"]
@@ -129,7 +131,7 @@ def test_memory():
 
 def test_the_settings_come_first():
     facts = {"input": "(2, 4)", "device": "T4", "precision": None, "optimizer": "SGD", "lora": 8}
-    lines = summary(notes.annotate(trained().assign(flops=[0, 0, 1500]), facts))
+    lines = summary(notes.annotate(trained().assign(flops=[0, 0, 1500, 0]), facts))
     assert lines[1:5] == [
         *("Device: T4", "Precision: float32 weights", "Optimizer: SGD", "Settings: LoRA 8")
     ]
