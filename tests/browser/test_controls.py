@@ -112,11 +112,11 @@ def test_controls_trace_again_and_say_what_they_refuse(run_notebook, tab):
     screen.click("Inference")
     # 256 x 256 weights of 2 bytes, then the input and the two results, of 64 x 256 each.
     expect(screen.alive.first).to_contain_text(re.compile(r"128 KiB.*Weights.*\(256, 256\)"))
-    # On some processors the product has scratch memory too.
+    # On some processors the product has scratch memory too, and the peak is before the ReLU.
     product = screen.alive.filter(has_text=re.compile("Activations.*addmm"))
     expect(product).to_contain_text(re.compile(r"32.0 KiB.*:11 "))
-    screen.alive.filter(has_text="relu").get_by_role("button").click()
-    assert kernel.settles_on("explorer.selection", ["1"]) == ["1"]
+    product.get_by_role("button").click()
+    assert kernel.settles_on("explorer.selection", ["0"]) == ["0"]
 
     kernel.run("explorer.update(explorer.frame)")
     expect(screen.whole.locator(".controls")).to_have_count(0)
