@@ -106,6 +106,7 @@ def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(t
 
 @pytest.mark.parametrize(("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
 def test_a_way_whose_weights_cannot_fit_is_not_traced(traces, memory, is_traced):
+    pytest.importorskip("bitsandbytes")
     # In bfloat16, the weights, the gradients and 8-bit state are 0.5 GiB each, and the context 0.8.
     nbsize.advise(blocks(8, 2048), input_size=(1, 2048), device="H100", memory=memory)
     assert any("8bit" in str(options.optimizer) for options in traces) == is_traced
