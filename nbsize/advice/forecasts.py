@@ -12,12 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbsize.advice.outcomes import Outcome, key_of
+from nbsize.advice.situation import Situation
 from nbsize.advice.sketch import Relief
-from nbsize.advice.way import Plan, changes_of, merged_options
+from nbsize.advice.way import Plan, Way, changes_of, fixed, merged_options
 
 #: The kinds of way whose effect can be forecast, and their options.
 FORESEEN_KINDS = ("allocator", "batch", "checkpointing", "loss")
 _FORESEEN = ("allocator", "batch_size", "accumulation_steps", "checkpointing", "loss_chunks")
+_ONE_SAMPLE = Way("batch", "training", fixed("", {"batch_size": 1}, ""))
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,19 @@ class _Settings:
 
 
 class Forecasts:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, now: Situation, as_it_is: Outcome) -> None:
+        self._batch_size = now.batch_size
         self._alike: dict[str, dict[_Settings, Outcome]] = defaultdict(dict)
+        for_a_sample = (as_it_is.allocated - as_it_is.state_bytes) / now.batch_size
+        is_heading_for_one = 2 * for_a_sample > as_it_is.available and not now.normalizes_batches
+        # One text has no padding and so needs no mask, which a trace of several cannot show.
+        self._starts_from_one = is_heading_for_one and now.has_made_up_padding
+
+    def basis_of(self, plan: Plan) -> Plan:
+        """The plan like it whose trace is the quickest, and from which the most can be forecast."""
+        basis = {way: size for way, size in plan.items() if way.kind not in FORESEEN_KINDS}
+        is_several = self._placed(basis)[1].batch_size > 1
+        return {**basis, _ONE_SAMPLE: 1} if self._starts_from_one and is_several else basis
 
     def learn(self, plan: Plan, outcome: Outcome) -> None:
         alike, settings = self._placed(plan)
@@ -86,6 +98,7 @@ class Forecasts:
             state_bytes=int(sketch.state_bytes * relief.shard_ratio),
             phase=sketch.phase_at(peak),
             activations_at_peak=int(sketch.live_bytes(relief, only_activations=True)[peak]),
+            log_softmax_bytes=int(alike[origin].log_softmax_bytes * max(relief.batch_ratio, 1)),
             is_forecast=True,
         )
         distance = float(np.abs(nearest - live).max())

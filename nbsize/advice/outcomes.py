@@ -34,6 +34,7 @@ class Outcome:
     available: int
     phase: str
     activations_at_peak: int
+    log_softmax_bytes: int
     #: The share of the weights' bytes that is float32.
     float32_share: float
     flops_per_sample: float | None
@@ -75,6 +76,7 @@ class Outcome:
             budget.available(demand),
             footprint.peak_phase,
             sum(item.nbytes for item in footprint.at_peak if item.category == "activation"),
+            sketch.largest_log_softmax,
             in_float32 / (sum(item.nbytes or 0 for item in weights) or 1),
             None if footprint.flops is None else footprint.flops * sharing / samples,
             sum(item.nbytes for item in footprint.at_host_peak),

@@ -50,10 +50,8 @@ class Planner:
 
     def outcome(self, plan: Plan) -> Outcome | None:
         """As traced. None if it cannot be."""
-        outcome = self._outcomes(merged_options(changes_of(plan)))
-        if outcome is not None:
+        if (outcome := self._study(plan)) is not None:
             self._tried.append((plan, outcome))
-            self._forecasts.learn(plan, outcome)
         return outcome
 
     def search(self) -> None:
@@ -97,12 +95,23 @@ class Planner:
                     break
         return plan if plan and lead in plan else None
 
+    def _study(self, plan: Plan) -> Outcome | None:
+        """Trace it for the forecasts' sake. It need not be one that a user could be offered."""
+        if (outcome := self._outcomes(merged_options(changes_of(plan)))) is not None:
+            self._forecasts.learn(plan, outcome)
+        return outcome
+
     def _is_traced(self, plan: Plan) -> bool:
         return self._outcomes.is_traced(merged_options(changes_of(plan)))
 
     def _expected(self, plan: Plan) -> Outcome | None:
         """A forecast, unless there is none or it misses too narrowly to be believed."""
-        if self._doubt is None or self._is_traced(plan) or not (forecast := self._forecasts(plan)):
+        if self._doubt is None or self._is_traced(plan):
+            return self.outcome(plan)
+        if not (forecast := self._forecasts(plan)):
+            self._study(self._forecasts.basis_of(plan))
+            forecast = None if self._is_traced(plan) else self._forecasts(plan)
+        if not forecast:
             return self.outcome(plan)
         is_in_doubt = 0 < forecast.outcome.shortfall <= self._doubt * forecast.reach
         if is_in_doubt:

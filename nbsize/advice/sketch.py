@@ -16,6 +16,12 @@ from nbsize.analysis.classify import Footprint, Lifetime
 from nbsize.analysis.liveness import NEVER, Integers
 
 Curve = NDArray[np.float64]
+#: In a forecast of a loss in chunks, they stand for the chunks' gradients and their concatenation.
+_GRADIENTS_OF_CROSS_ENTROPY = (
+    "nll_loss_backward",
+    "nll_loss2d_backward",
+    "_log_softmax_backward_data",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Sketch:
         self._is_grad, self._is_floor = is_grad, is_floor
         self._is_activation = (categories == "activation") & is_passing
         self._follows_batch = ~is_floor & (categories != "communication")
-        self.largest_log_softmax, self._is_spared_by_chunks = _of_cross_entropy(lifetimes)
+        self.largest_log_softmax, self._left_by_chunks = _of_cross_entropy(lifetimes)
         #: The most that weights, gradients and the optimizer hold, which no smaller input lowers.
         self.floor = self._most_of(is_floor)
         #: The same without the optimizer's temporaries.
@@ -61,10 +67,10 @@ class Sketch:
 
     def live_bytes(self, relief: Relief, *, only_activations: bool = False) -> Curve:
         """At each allocation and free of the traced pass."""
-        sizes = np.where(self._follows_batch, relief.batch_ratio, 1.0) * self._sizes
+        sizes: Curve = np.where(self._follows_batch, relief.batch_ratio, 1.0) * self._sizes
         sizes *= np.where(self._is_floor, relief.shard_ratio, 1)
         if relief.chunks_the_loss:
-            sizes *= ~self._is_spared_by_chunks
+            sizes *= self._left_by_chunks
         if only_activations:
             sizes *= self._is_activation
         starts = np.where(self._is_grad & relief.starts_with_gradients, 0, self._starts)
@@ -111,20 +117,26 @@ class Sketch:
         return np.cumsum(made - freed, dtype=np.float64)
 
 
-def _of_cross_entropy(lifetimes: list[Lifetime]) -> tuple[int, NDArray[np.bool_]]:
-    """The size of the largest log-softmax, and which allocations a loss in chunks does without."""
+def _of_cross_entropy(lifetimes: list[Lifetime]) -> tuple[int, Curve]:
+    """The size of the largest log-softmax, and what a loss in chunks multiplies each size by."""
+    factors = np.ones(len(lifetimes))
     softmaxes = (item for item in lifetimes if item.op.short_name == "_log_softmax")
     largest = max(softmaxes, key=lambda item: item.nbytes, default=None)
-    if largest is None:
-        return 0, np.zeros(len(lifetimes), dtype=bool)
-    # One gradient of that size stays, in place of the chunks' gradients and their concatenation.
-    is_spared = [
-        item.layer == largest.layer
-        and _elements_in(item) == _elements_in(largest)
-        and item.op.short_name != "_log_softmax_backward_data"
-        for item in lifetimes
-    ]
-    return largest.nbytes, np.array(is_spared)
+    if largest is None or not largest.nbytes:
+        return 0, factors
+    elements = _elements_in(largest)
+    as_large = {
+        at: item
+        for at, item in enumerate(lifetimes)
+        if item.nbytes and _elements_in(item) == elements
+    }
+    # The loss may widen the logits, and never narrows them.
+    logit_bytes = min(item.nbytes for item in as_large.values())
+    for at, item in as_large.items():
+        if item.layer == largest.layer:
+            stays = item.op.short_name in _GRADIENTS_OF_CROSS_ENTROPY
+            factors[at] = logit_bytes / item.nbytes if stays else 0
+    return largest.nbytes, factors
 
 
 def _elements_in(lifetime: Lifetime) -> int | None:

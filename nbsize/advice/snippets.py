@@ -162,7 +162,7 @@ def lora(rank: int, excluded: str | None) -> str:
     """)
 
 
-def quantized(scheme: str, dtype: str, *, widens: bool) -> str:
+def quantized(scheme: str, dtype: str, *, trains: bool, widens: bool) -> str:
     settings = "load_in_8bit=True"
     if scheme != "int8":
         settings = (
@@ -178,6 +178,8 @@ def quantized(scheme: str, dtype: str, *, widens: bool) -> str:
             model.name_or_path, quantization_config=config, dtype=model.dtype
         )
     """)
+    if trains:
+        code += "\nmodel.train()  # it is loaded in eval mode, which switches off checkpointing"
     if not widens:
         return code
     return f"{code}\n" + _text("""

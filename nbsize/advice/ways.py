@@ -53,7 +53,7 @@ def _input_matters(outcome: Outcome) -> bool:
 
 
 def has_large_softmax(outcome: Outcome) -> bool:
-    is_large = outcome.sketch.largest_log_softmax > _NOTABLE * outcome.allocated
+    is_large = outcome.log_softmax_bytes > _NOTABLE * outcome.allocated
     return is_large and _outside_the_optimizer(outcome)
 
 
@@ -266,7 +266,7 @@ def _quantize(now: Situation, scheme: str, words: str) -> Any:
     if now.trains and is_half:
         # Otherwise what is not quantized would be widened to float32.
         options["precision"] = "bf16-true" if dtype == "bfloat16" else "16-true"
-    code = snippets.quantized(scheme, dtype, widens=now.trains and not is_half)
+    code = snippets.quantized(scheme, dtype, trains=now.trains, widens=now.trains and not is_half)
     return fixed(words, options, code)
 
 

@@ -54,7 +54,7 @@ def advise(
             leak = next(iter(now.sizing.assumptions))
             raise TraceError(f"No budget is enough until the step's leak is stopped. {leak}")
         ways = [] if as_it_is.fits else [*ways_on_one_device(now), *ways_on_more_gpus(now)]
-        planner = Planner(ways, outcomes, Forecasts(now.batch_size))
+        planner = Planner(ways, outcomes, Forecasts(now, as_it_is))
         plans: list[Plan] = [{}]
         if not as_it_is.fits:
             planner.search()

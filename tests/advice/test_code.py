@@ -213,6 +213,10 @@ def test_quantizing(saved, kinds, mode):
     pytest.importorskip("peft")
     options, code = advised(saved(), kinds, ids(), mode=mode)
     built = run(code, saved())["model"]
+    for layer in built.modules():
+        assert mode == "eval" or layer.training
+        # With AVX512-BF16, bitsandbytes would repack the weights for a kernel of its own.
+        layer.support_avx512bf16_for_cpu = False
     built(input_ids=ids())
     expected = sum(item.nbytes for item in built.parameters())
     assert nbsize.frame(saved(), mode="weights", **options)["param_bytes"].sum() == expected

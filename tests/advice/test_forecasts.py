@@ -29,7 +29,7 @@ class Job:
         now = Situation(session.source, session.size(options))
         self.ways = {way.kind: way for way in [*ways_on_one_device(now), *ways_on_more_gpus(now)]}
         self.outcomes = Outcomes(session, given, Budget(None, None, options), now, lambda _: None)
-        self.forecasts = Forecasts(now.batch_size)
+        self.forecasts = Forecasts(now, self.outcomes.as_it_is)
 
     def plan(self, **sizes):
         return {self.ways[kind]: size for kind, size in sizes.items()}
@@ -57,13 +57,21 @@ def test_each_checkpointed_block_is_forecast_to_save_its_inner_activations():
     [{"batch": 2}, {"checkpointing": 3}, {"loss": 1}, {"batch": 2, "checkpointing": 1, "loss": 1}],
     ids=str,
 )
-def test_a_forecast_is_near_the_trace_and_errs_low(sizes):
+def test_a_forecast_is_near_the_trace(sizes):
     job = Job(language_model(), input_size=(8, 1024), device="H100")
     job.trace()
     forecast = job.forecast(**sizes)
-    # The forecast leaves out the chunk that is being worked on.
-    least = 0.85 if "loss" in sizes else 0.98
-    assert least <= forecast.allocated / job.trace(**sizes).allocated <= 1.02
+    assert forecast.allocated == pytest.approx(job.trace(**sizes).allocated, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("precision", "saved"), [("32-true", 12 - 2 * 4), ("bf16-true", 12 - 2 * 2)]
+)
+def test_a_loss_in_chunks_is_forecast_to_keep_two_gradients_of_the_logits(precision, saved):
+    job = Job(language_model(), input_size=(8, 1024), device="H100", precision=precision)
+    # Whole, it holds the log-probabilities and two gradients: 12 bytes for each logit.
+    difference = job.trace().allocated - job.forecast(loss=1).allocated
+    assert difference == pytest.approx(saved * 8 * 1024 * 16000, rel=0.01)
 
 
 def test_more_shards_are_forecast_from_fewer():
@@ -102,6 +110,12 @@ def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(t
     monkeypatch.setattr(planner, "_MOST_LETDOWNS", 0)
     assert changes(nbsize.advise(blocks(4, 2048), **given)) == changes(steered)
     assert 2 * count <= len(traces) - count
+
+
+def test_forecasts_start_from_one_text_where_two_would_not_fit(traces):
+    nbsize.advise(language_model(), input_size=(4, 8192), device="H100", memory="2.5GiB")
+    in_bfloat16 = [options for options in traces if options.weight_dtype]
+    assert (in_bfloat16[0].batch_size, in_bfloat16[0].accumulation_steps) == (1, 1)
 
 
 @pytest.mark.parametrize(("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
