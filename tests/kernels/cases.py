@@ -356,6 +356,8 @@ CONVOLUTIONS = {
     "depthwise conv1d": _convolution_1d(4, 32),
     "wide depthwise conv1d": _convolution_1d(31, 32),
     "conv3d": lambda t: F.conv3d(t.volumes(), t.weight(8, 4, 3, 3, 3), padding=1),
+    "depthwise conv3d": lambda t: F.conv3d(t.volumes(), t.weight(4, 1, 3, 3, 3), groups=4),
+    "pointwise conv3d": lambda t: F.conv3d(t.volumes(), t.weight(8, 4, 1, 1, 1)),
     "transposed conv": _transposed(16, 8, 4, 2),
     "transposed conv to RGB": _transposed(16, 3, 4, 2),
     "unstrided transposed conv": _transposed(16, 16, 3, 1),

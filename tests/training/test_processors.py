@@ -83,6 +83,16 @@ def test_channels_are_padded_to_onednns_vector_width(features, limit, lanes, pre
     assert scratch == 2 * lanes * 32 * 32 * 4
 
 
+@needs_onednn
+def test_a_wide_depthwise_filter_in_channels_last_is_padded_for_its_gradient(pretend):
+    pretend(AVX512)
+    model = nn.Conv2d(64, 64, 7, padding=3, groups=64, bias=False)
+    x = torch.ones(2, 64, 7, 7).contiguous(memory_format=torch.channels_last)
+    timeline = nbsize.timeline(model, x, mode="train")
+    # Each group's one input and one output become 16, so the filter is 256 times its size.
+    assert timeline["temporary_bytes"].max() == pytest.approx(256 * 64 * 7 * 7 * 4, rel=0.03)
+
+
 def test_a_convolution_that_only_the_real_kernel_refuses():
     model = Net(lambda m, x: F.conv2d(x, x.new_ones(4, 1, 3, 3), groups=3))
     with pytest.raises(nbsize.TraceError, match="divisible by 3"):

@@ -8,7 +8,7 @@ and result exchanged. ``ONEDNN_VERBOSE=1`` shows which kernel ran.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -16,9 +16,8 @@ from torch import Tensor
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.records.units import round_up
 
-_LANES = 8
 #: Wider filters have no direct kernel in backward.
-WIDEST_DIRECT_FILTER = 14
+_WIDEST_DIRECT_FILTER = 14
 #: Going forward, a thread unfolds about as much at a time as its cache holds.
 _CACHED_COLUMN_BYTES = 384 * 1024
 #: A typical size of the buffer that a thread takes to undo a stride. It ranges from half to double.
@@ -27,14 +26,12 @@ _STRIDED_BUFFER_BYTES = 68 * 1024
 _POSITIONS_FOR_A_THREAD = 256
 
 
-def _blocked(images: Tensor) -> int:
-    channels = images.shape[1]
-    return logical_bytes(images) // channels * round_up(channels, _LANES)
-
-
 @dataclass(frozen=True)
 class Avx2Convolution:
     """A ``to_`` method gives the most bytes that one computation holds, its result among them."""
+
+    #: How many channels make a block.
+    lanes: ClassVar[int] = 8
 
     source: Tensor
     target: Tensor
@@ -45,28 +42,31 @@ class Avx2Convolution:
     groups: int
 
     @classmethod
-    def of(cls, output: Tensor, args: dict[str, Any]) -> "Avx2Convolution":
+    def of(cls, output: Tensor, args: dict[str, Any]) -> Self:
         ends = (output, args["input"]) if args["transposed"] else (args["input"], output)
         names = "weight", "stride", "padding", "dilation", "groups"
         return cls(*ends, *(args[name] for name in names))
 
     def to_target(self) -> int:
         result = logical_bytes(self.target)
+        if self._has_a_group_for_each_channel() and not self.is_depthwise():
+            # This kernel is channels-last, and its result is copied twice on the way back.
+            return result + max(logical_bytes(self.source), 2 * result)
         if not self._is_direct_forward():
             columns = min(self._columns(), _CACHED_COLUMN_BYTES) * self._threads()
             return result + max(columns, result)
-        if self.groups == 1 and self.source.shape[1] < _LANES and not self._is_pointwise():
+        if self.groups == 1 and self.source.shape[1] < self.lanes and not self._is_pointwise():
             operands = logical_bytes(self.weight)
         else:
-            operands = _blocked(self.source) + self._blocked_weight()
-        return _blocked(self.target) + max(operands + self._subsampled(), result)
+            operands = self._blocked(self.source) + self._blocked_weight()
+        return self._blocked(self.target) + max(operands + self._subsampled(), result)
 
     def to_source(self, adds_bias: bool = False) -> int:
         result, is_dilated = logical_bytes(self.source), max(self.dilation) > 1
-        if self._is_depthwise():
+        if self.is_depthwise():
             is_direct = not is_dilated
         elif max(self.stride) == 1:
-            is_direct = self._fills_blocks() and self.weight.shape[-1] <= WIDEST_DIRECT_FILTER
+            is_direct = self._fills_blocks() and self.weight.shape[-1] <= _WIDEST_DIRECT_FILTER
         elif is_dilated:
             is_direct = False
         else:
@@ -75,32 +75,37 @@ class Avx2Convolution:
             return result + max(operands, 2 * result)
         if not is_direct:
             return result + max(self._columns() * self._threads(), result)
-        operands = _blocked(self.target) + self._blocked_weight()
+        operands = self._blocked(self.target) + self._blocked_weight()
         # This kernel cannot add a bias, so that is done from a second copy of its result.
-        return _blocked(self.source) + max(operands + adds_bias * _blocked(self.source), result)
+        return self._blocked(self.source) + max(
+            operands + adds_bias * self._blocked(self.source), result
+        )
 
     def to_weight(self) -> int:
         result = logical_bytes(self.weight)
         if not self._is_direct_for_weight():
             return result + self._unfolding_for_weight()
         if self.groups == 1 and self.source.shape[1] == 3 and not self._is_pointwise():
-            return result + max(_blocked(self.target), result)
-        operands = _blocked(self.source) + _blocked(self.target) + self._subsampled()
+            return result + max(self._blocked(self.target), result)
+        operands = self._blocked(self.source) + self._blocked(self.target) + self._subsampled()
         return self._blocked_weight() + max(operands, result)
 
     def strided_buffers(self) -> int:
         """What ``to_source`` takes beside its operands in channels-last."""
-        is_taken = max(self.stride) > 1 and not self._is_depthwise()
+        is_taken = max(self.stride) > 1 and not self.is_depthwise()
         return torch.get_num_threads() * _STRIDED_BUFFER_BYTES if is_taken else 0
 
     def for_weight_in_channels_last(self) -> int:
         """Such operands are read as they lie, and the direct kernel pads each group's channels."""
-        if self._never_direct_for_weight() or self.weight.shape[-1] > WIDEST_DIRECT_FILTER:
+        if self._never_direct_for_weight() or self.weight.shape[-1] > _WIDEST_DIRECT_FILTER:
             return self._unfolding_for_weight()
-        if self._is_depthwise() and self._is_direct_for_weight():
+        if self.is_depthwise() and self._is_direct_for_weight():
             return 0
+        return self._weight_with_padded_groups()
+
+    def _weight_with_padded_groups(self) -> int:
         outputs, inputs = len(self.weight) // self.groups, self.weight.shape[1]
-        pairs = self.groups * round_up(outputs, _LANES) * round_up(inputs, _LANES)
+        pairs = self.groups * round_up(outputs, self.lanes) * round_up(inputs, self.lanes)
         return pairs * logical_bytes(self.weight[0, 0])
 
     def _unfolding_for_weight(self) -> int:
@@ -115,7 +120,7 @@ class Avx2Convolution:
         spans = [(size - 1) * step + 1 for size, step in zip(sizes, self.dilation, strict=False)]
         if any(padding >= span for padding, span in zip(self.padding, spans, strict=False)):
             return False
-        if self._is_depthwise():
+        if self.is_depthwise():
             return self.padding[-1] <= 4
         is_awkward = sizes[-1] > 7 and any(self.padding) and max(self.stride) > 1
         return self._fills_blocks() and self.padding[-1] <= 3 and not is_awkward
@@ -124,16 +129,20 @@ class Avx2Convolution:
         width = self.weight.shape[-1]
         if self._never_direct_for_weight():
             return False
-        if self._is_depthwise():
+        if self.is_depthwise():
             return width <= 3 and self.padding[-1] <= width // 2
-        return self._fills_blocks() and self.padding[-1] < width <= WIDEST_DIRECT_FILTER
+        return self._fills_blocks() and self.padding[-1] < width <= _WIDEST_DIRECT_FILTER
 
     def _never_direct_for_weight(self) -> bool:
         channels = self.source.shape[1]
-        is_narrow_volume = self.source.dim() == 5 and channels != 3 and channels % _LANES != 0
+        is_narrow_volume = self.source.dim() == 5 and channels != 3 and channels % self.lanes != 0
         return is_narrow_volume or max(self.dilation) > 1
 
-    def _is_depthwise(self) -> bool:
+    def is_depthwise(self) -> bool:
+        """The depthwise kernels do not take volumes."""
+        return self._has_a_group_for_each_channel() and self.source.dim() < 5
+
+    def _has_a_group_for_each_channel(self) -> bool:
         return self.groups == self.source.shape[1] == self.target.shape[1] > 1
 
     def _is_pointwise(self) -> bool:
@@ -141,15 +150,22 @@ class Avx2Convolution:
 
     def _fills_blocks(self) -> bool:
         """Channels can be padded, but not those of each group."""
-        block = _LANES * self.groups
+        return self._has_groups_of(self.lanes)
+
+    def _has_groups_of(self, channels: int) -> bool:
+        block = channels * self.groups
         return self.groups == 1 or not (
             self.source.shape[1] % block or self.target.shape[1] % block
         )
 
+    def _blocked(self, images: Tensor) -> int:
+        channels = images.shape[1]
+        return logical_bytes(images) // channels * round_up(channels, self.lanes)
+
     def _blocked_weight(self) -> int:
         if self.groups > 1:
             return logical_bytes(self.weight)
-        outputs, inputs = (round_up(count, _LANES) for count in self.weight.shape[:2])
+        outputs, inputs = (round_up(count, self.lanes) for count in self.weight.shape[:2])
         return outputs * inputs * logical_bytes(self.weight[0, 0])
 
     def _columns(self) -> int:
@@ -160,7 +176,7 @@ class Avx2Convolution:
 
     def _subsampled(self) -> int:
         """A strided 1x1 filter first gathers the positions that it reads."""
-        if not self._is_pointwise() or self._is_depthwise():
+        if not self._is_pointwise() or self.is_depthwise():
             return 0
         return torch.get_num_threads() * self._columns()
 

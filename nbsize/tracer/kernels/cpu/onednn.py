@@ -18,13 +18,18 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.records.units import round_up
 from nbsize.tracer.kernels import products
 from nbsize.tracer.kernels.cpu import unfolded_convolution
-from nbsize.tracer.kernels.cpu.avx2_convolution import WIDEST_DIRECT_FILTER, Avx2Convolution
+from nbsize.tracer.kernels.cpu.avx2_convolution import Avx2Convolution
+from nbsize.tracer.kernels.cpu.avx512_convolution import (
+    AmxConvolution,
+    Avx512Convolution,
+    Bfloat16Convolution,
+    Float16Convolution,
+)
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 from nbsize.tracer.kernels.strides import channels_last_format, copied_bytes, made_contiguous
 
 #: The formulas for these leave out small buffers that depend on the processor.
 ESTIMATED_OPS = frozenset({"aten::convolution", "aten::mkldnn_rnn_layer"})
-_AVX512_LANES = 16
 #: Smaller batches have the gates of all time steps computed in one product.
 _MERGED_GATES_BATCH = 128
 #: The older LSTM sets aside this many times what its gates and outputs need.
@@ -52,6 +57,12 @@ def _emulates_bfloat16() -> bool:
     return _uses_avx512() and not (is_allowed and torch_internals.processor_has("avx512_bf16"))
 
 
+def _uses_amx() -> bool:
+    limit = _instruction_limit()
+    is_allowed = limit in ("", "ALL", "DEFAULT") or "AMX" in limit
+    return is_allowed and torch_internals.processor_has("amx_bf16")
+
+
 def _convolves_with_onednn(args: dict[str, Any]) -> bool:
     try:
         return torch_internals.convolves_with_onednn(args)
@@ -60,32 +71,30 @@ def _convolves_with_onednn(args: dict[str, Any]) -> bool:
         raise InvalidCall(str(error)) from error
 
 
-def _blocked_bytes(images: Tensor, *, is_source: bool = False) -> int:
-    """Channels are padded to the vector width. The few of an RGB input are read in place."""
-    channels = images.shape[1]
-    if is_source and channels <= 3:
-        return 0
-    return logical_bytes(images) // max(channels, 1) * round_up(channels, _AVX512_LANES)
+def _plan(output: Tensor, args: dict[str, Any]) -> Avx2Convolution:
+    """The rules of the kernels that oneDNN takes for this call on this processor."""
+    plan = Avx2Convolution.of(output, args)
+    if not _uses_avx512():
+        return plan
+    kinds = {
+        torch.float16: Float16Convolution,
+        torch.bfloat16: (
+            AmxConvolution if _uses_amx() and not plan.is_depthwise() else Bfloat16Convolution
+        ),
+    }
+    return kinds.get(output.dtype, Avx512Convolution).of(output, args)
 
 
 def _convolution(output: Tensor, args: dict[str, Any]) -> int:
     images, weight = args["input"], args["weight"]
     if not _convolves_with_onednn(args):
         return unfolded_convolution.forward(output, args)
-    plan = None if _uses_avx512() else Avx2Convolution.of(output, args)
+    plan = _plan(output, args)
     if layout := channels_last_format(images, weight):
-        buffers = plan.strided_buffers() if plan and args["transposed"] else 0
+        buffers = plan.strided_buffers() if args["transposed"] else 0
         return logical_bytes(weight) + copied_bytes(layout, images, weight) + buffers
-    copies = made_contiguous("input")(output, args)
-    if plan:
-        peak = plan.to_source(args["bias"] is not None) if args["transposed"] else plan.to_target()
-        return copies + peak - logical_bytes(output)
-    blocked = logical_bytes(output) if args["transposed"] else _blocked_bytes(output)
-    computing = _blocked_bytes(images, is_source=True) + logical_bytes(weight) + blocked
-    if args["transposed"] and max(args["stride"]) == 1:
-        computing += blocked
-    unblocking = blocked + logical_bytes(output) * (1 + args["transposed"])
-    return int(copies + max(computing, unblocking) - logical_bytes(output))
+    peak = plan.to_source(args["bias"] is not None) if args["transposed"] else plan.to_target()
+    return made_contiguous("input")(output, args) + peak - logical_bytes(output)
 
 
 def _convolution_backward(gradients: tuple[Tensor | None, ...], args: dict[str, Any]) -> int:
@@ -93,32 +102,13 @@ def _convolution_backward(gradients: tuple[Tensor | None, ...], args: dict[str, 
     if not _convolves_with_onednn(args):
         return unfolded_convolution.backward(gradients, args)
     for_input, for_weight = logical_bytes(gradients[0]), logical_bytes(gradients[1])
-    is_wide = weight.shape[-1] > WIDEST_DIRECT_FILTER
-    columns = unfolded_convolution.column_bytes(incoming, args)
-    per_thread = 4 * for_weight + columns * bool(for_weight)
-    fallback = torch.get_num_threads() * per_thread if is_wide else 0
-    plan = None if _uses_avx512() else Avx2Convolution.of(incoming, args)
+    plan = _plan(incoming, args)
     if layout := channels_last_format(images, weight):
-        if plan and for_weight:
-            fallback = plan.for_weight_in_channels_last()
-        copies = copied_bytes(layout, incoming, images)
-        return copies + logical_bytes(weight) + max(fallback, 2 * for_weight)
-    copies = made_contiguous("grad_output", "input")(gradients, args)
-    if plan:
-        to_input = plan.to_target if args["transposed"] else plan.to_source
-        peak = max(for_input and to_input(), for_input + (for_weight and plan.to_weight()))
-        return copies + peak - for_input - for_weight
-    strided = max(args["stride"]) > 1 and args["groups"] == 1 and not args["transposed"]
-    blocked_in = _blocked_bytes(images)
-    blocked_out = _blocked_bytes(incoming, is_source=args["transposed"])
-    stages = [for_input + 2 * for_weight]
-    if for_input:
-        stages.append(blocked_out * (1 + strided) + logical_bytes(weight) + blocked_in)
-        stages.append(blocked_in + for_input * (1 + strided))
-    if for_weight:
-        operands = fallback or blocked_out + _blocked_bytes(images, is_source=True)
-        stages.append(for_input + for_weight + operands)
-    return copies + max(stages) - for_input - for_weight
+        buffers = for_weight and max(plan.for_weight_in_channels_last(), 2 * for_weight)
+        return copied_bytes(layout, incoming, images) + logical_bytes(weight) + buffers
+    to_input = plan.to_target if args["transposed"] else plan.to_source
+    peak = max(for_input and to_input(), for_input + (for_weight and plan.to_weight()))
+    return made_contiguous("grad_output", "input")(gradients, args) + peak - for_input - for_weight
 
 
 def _row_bytes(width: int, itemsize: int) -> int:
