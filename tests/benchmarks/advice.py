@@ -19,6 +19,12 @@ JOBS = [
     {"input_size": (4, 4096), "device": "A100 40GB", "parallel": "ddp=8"},
     {"input_size": (16, 4096), "device": "L4", "generate": 1024},
 ]
+#: In float32 more ways apply, so these are the longest searches.
+FLOAT32_JOBS = [
+    {"input_size": (4, 8192), "device": "H100"},
+    {"input_size": (4, 2048), "device": "A100 40GB"},
+    {"input_size": (8, 2048), "device": "RTX 4090"},
+]
 
 
 def report(model, job, memory=None):
@@ -34,7 +40,8 @@ def main():
     for job in JOBS:
         report(model, job)
     report(model, {"input_size": (1, 512), "device": "T4"}, memory="4GiB")
-    report(model.float(), {"input_size": (4, 8192), "device": "H100"})
+    for job in FLOAT32_JOBS:
+        report(model.float(), job)
 
 
 if __name__ == "__main__":
