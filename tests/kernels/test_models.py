@@ -40,6 +40,13 @@ def test_unfold_and_fold(without_onednn):
     assert_agrees(Block(run, nn.Conv2d(3, 32, 1)), torch.rand(4, 3, 32, 32))
 
 
+def test_a_pointwise_filter_on_a_strided_volume(without_onednn):
+    def run(x, gain, conv):
+        return conv(gain(x).transpose(-1, -2))
+
+    assert_agrees(Block(run, nn.PReLU(), nn.Conv3d(16, 2, 1)), torch.rand(2, 16, 8, 24, 24))
+
+
 def test_a_product_copies_an_expanded_gradient():
     assert_agrees(nn.Linear(64, 2048), torch.rand(1024, 64))
 

@@ -54,8 +54,11 @@ def backward(gradients: tuple[Tensor | None, ...], args: dict[str, Any]) -> int:
     incoming = args["grad_output"]
     if _is_plain_volume(args):
         # The input's gradient is folded from columns even where the filter is a single point.
-        columns = _volume_columns(incoming, args) or logical_bytes(gradients[0])
-        return made_contiguous("grad_output", "input", "weight")(gradients, args) + columns
+        columns = _volume_columns(incoming, args)
+        for_input = columns or logical_bytes(gradients[0])
+        for_weight = columns + made_contiguous("input")(gradients, args)
+        copies = made_contiguous("grad_output", "weight")(gradients, args)
+        return copies + max(for_input, for_weight)
     columns = _column_bytes(incoming, args)
     is_dilated = max(args["dilation"]) > 1
     if not is_dilated and not args["transposed"]:
