@@ -50,7 +50,7 @@ def main():
         chosen = [case for name, case in cases.items() if not wanted or wanted & {family, name}]
         if findings := distinct_findings(chosen):
             if arguments.show:
-        show_misses(findings, arguments.show)
+                show_misses(findings, arguments.show)
             misses = [item for item in findings.values() if not item.agrees]
             rows[family] = len(findings), len(misses), sum(item.error < 0 for item in misses)
     table = pd.DataFrame(rows, index=["calls", "missed", "low"]).T
