@@ -8,7 +8,7 @@ from nbsize.options.declared import OPTIONS
 from nbsize.output.files import replacing
 from nbsize.records import schema
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs" / "reference"
 
 INTRODUCTION = """\
 # Columns

@@ -81,7 +81,7 @@ def test_heavy_libraries_load_only_when_needed(statement, unwanted):
 
 
 def test_every_public_name_exists_and_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "reference" / "api.md").read_text()
     for name in set(nbsize.__all__) - {"__version__"}:
         assert getattr(nbsize, name).__doc__
         assert f"nbsize.{name}" in reference
@@ -112,7 +112,7 @@ def test_the_product_has_no_test_doubles():
 def test_links_between_docs_lead_somewhere():
     broken = [
         f"{page.name}: {target}"
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
         if not (page.parent / target).exists()
     ]

@@ -29,7 +29,7 @@ def frame(
         *inputs: Example inputs. With none, the model's declared input or a guess is used.
         kwargs: Keyword arguments for the model's forward.
         **options: Such as ``input_size``, ``batch_size``, ``device``, ``precision`` and
-            ``optimizer``. ``docs/api.md`` lists them all.
+            ``optimizer``. ``docs/reference/api.md`` lists them all.
 
     Raises:
         TraceError: The model fails on the inputs given. Its own exception is the cause.

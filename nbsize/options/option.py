@@ -41,7 +41,7 @@ class Control:
 class Option:
     #: ``parse(name, value)`` gives the checked value, or raises an error that names the option.
     parse: Callable[[str, Any], Any]
-    #: The values that it takes, as Markdown for ``docs/api.md``.
+    #: The values that it takes, as Markdown for ``docs/reference/api.md``.
     values: str
     default: Any = None
     flag: Flag | None = None

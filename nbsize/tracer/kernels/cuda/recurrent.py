@@ -1,7 +1,7 @@
 """Recurrent layers as cuDNN runs them: one kernel for all layers and time steps.
 
 cuDNN is closed, so its reserve space, which backward reads, and its workspace are estimates. They
-rest on sizes that cuDNN reported in 2017, which ``docs/cuda-kernels.md`` lists.
+rest on sizes that cuDNN reported in 2017, which ``docs/reference/cuda-kernels.md`` lists.
 """
 
 import functools
