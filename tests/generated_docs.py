@@ -73,7 +73,7 @@ SECTIONS = [
     ),
     (
         "## `df.size_report.verdict`",
-        "A row each for `train` and `inference`. [Does it fit?](verdicts.md) explains them.",
+        "A row each for `train` and `inference`. [Does it fit?](../verdicts.md) explains them.",
         schema.VERDICT_COLUMNS.values(),
     ),
     ("## `nbsize.timeline`", "", schema.TIMELINE_COLUMNS.values()),

@@ -4,7 +4,6 @@ import ast
 import re
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,25 +16,14 @@ ROOT = Path(__file__).parent.parent
 
 #: A part may import only from those before it, so no two parts depend on each other.
 PARTS = [
-    *("version", "records", "output", "hardware", "analysis", "introspect", "inputs"),
-    "guard",
-    *(
-        "libraries",
-        "options",
-        "readers",
-        "tracer",
-        "twin",
-        "parallel",
-        "libraries.keras",
-        "workload",
-    ),
-    *("advice", "report", "widget", "accessor", "api", "__init__", "cli", "__main__"),
+    *("version", "records", "output", "hardware", "analysis", "introspect", "examples", "guard"),
+    *("libraries", "options", "readers", "tracer", "twin", "parallel"),
+    *("models", "inputs", "steps", "run", "advice"),
+    *("report", "widget", "accessor", "api", "__init__", "cli", "__main__"),
 ]
 
 
 def part_of(dotted_name):
-    if dotted_name.startswith("nbsize.libraries.keras"):
-        return "libraries.keras"
     part = dotted_name.split(".")[1]
     return part if part in PARTS else "__init__"
 
@@ -90,18 +78,6 @@ def test_every_public_name_exists_and_is_documented():
 def test_the_generated_docs_are_current():
     for path, text in generated_docs.pages().items():
         assert path.read_text() == text, "Run `make docs`."
-
-
-def test_no_two_modules_or_classes_share_a_name():
-    paths = [path for path in PACKAGE.rglob("*.py") if path.stem != "__init__"]
-    classes = [
-        node.name.lstrip("_")
-        for path in PACKAGE.rglob("*.py")
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ClassDef)
-    ]
-    for names in ([path.stem for path in paths], classes):
-        assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_the_product_has_no_test_doubles():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbsize.advice.fitting import Budget
 from nbsize.advice.situation import Situation
 from nbsize.advice.sketch import Sketch
 from nbsize.analysis.requirement import Demand
@@ -15,9 +16,8 @@ from nbsize.analysis.weight_columns import weight_tensors
 from nbsize.hardware.allocator_settings import parse_settings
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.records.errors import TraceError, as_cause
-from nbsize.workload.fitting import Budget
-from nbsize.workload.session import Session
-from nbsize.workload.sizing import Sizing
+from nbsize.run.session import Session
+from nbsize.run.sizing import Sizing
 
 _WHOLE_BATCH = "The margin has the rest of the batch, which waits in the same memory."
 

@@ -8,7 +8,7 @@ from nbsize.advice.table import is_less_work
 from nbsize.advice.way import Plan, Way, changes_of, merged_options
 from nbsize.advice.ways import has_large_softmax
 from nbsize.records.parallelism import parse_parallelism
-from nbsize.workload import chunked_loss
+from nbsize.steps import chunked_loss
 
 _MOST_FAILURES = 3
 

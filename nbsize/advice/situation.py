@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from nbsize.advice.length_search import sequence_length_of
+from nbsize.examples.example import InputSpec
 from nbsize.hardware.device import Hardware
-from nbsize.inputs.example import InputSpec
 from nbsize.introspect.ancestry import descends_from
 from nbsize.options.declared import Options
 from nbsize.readers.repetition import outermost, repeated_blocks
 from nbsize.readers.source import Source
 from nbsize.readers.tree import Node, layer_tree
-from nbsize.workload import chunked_loss
-from nbsize.workload.length_search import sequence_length_of
-from nbsize.workload.passes import Pass
-from nbsize.workload.sizing import Sizing
+from nbsize.run.passes import Pass
+from nbsize.run.sizing import Sizing
+from nbsize.steps import chunked_loss
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from nbsize.libraries.transformers import generating, switches
 from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.schema import LOSS
 from nbsize.records.trace import OpRecord
-from nbsize.workload import chunked_loss
+from nbsize.steps import chunked_loss
 
 _LOSS_CHUNKS = 8
 #: An input, or a generation, is cut in steps of this part of it.

@@ -14,7 +14,7 @@ from nbsize.introspect.tensors import HALF, dtype_name
 from nbsize.libraries import peft
 from nbsize.libraries.transformers import switches
 from nbsize.options.declared import Options
-from nbsize.workload import what_if
+from nbsize.run import what_if
 
 _LORA_RANK = 16
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbsize.advice.fitting import Budget
 from nbsize.advice.forecasts import Forecasts
 from nbsize.advice.more_gpus import ways_on_more_gpus
 from nbsize.advice.outcomes import Outcomes
@@ -19,8 +20,7 @@ from nbsize.options.declared import parse_for_one_pass
 from nbsize.output.progress import Progress
 from nbsize.records import notes
 from nbsize.records.errors import TraceError
-from nbsize.workload.fitting import Budget
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 
 
 def advise(

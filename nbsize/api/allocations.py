@@ -26,7 +26,7 @@ def allocations(
         return snapshot_frame(RealRun.allocations, path, inputs, kwargs, options)
     # Imported here, so that reading a snapshot does not wait for torch.
     from nbsize.options.declared import parse_for_one_pass
-    from nbsize.workload.session import Session
+    from nbsize.run.session import Session
 
     parsed = parse_for_one_pass(options)
     sizing = Session(model, inputs, kwargs).size(parsed)

@@ -8,21 +8,21 @@ from typing import Any
 
 import pandas as pd
 
+from nbsize.advice.length_search import sequence_input, sequence_length_of
 from nbsize.analysis.allocation_frames import lifetimes_frame
 from nbsize.analysis.live_bytes import timeline_frame
 from nbsize.analysis.model_frames import tensor_frame
 from nbsize.api.advise import advise
 from nbsize.libraries.linear_layers import linear_layers
 from nbsize.libraries.transformers.tensor_parallel import planned_parts
+from nbsize.models.recognition import built_once
+from nbsize.models.spreadable import check_spreadable
 from nbsize.options.declared import parse_options
 from nbsize.readers.source import Source
 from nbsize.records.trace import PassName
-from nbsize.workload import what_if
-from nbsize.workload.length_search import sequence_input, sequence_length_of
-from nbsize.workload.models import built_once
-from nbsize.workload.session import Session
-from nbsize.workload.sizing import Sizing
-from nbsize.workload.spreadable import check_spreadable
+from nbsize.run import what_if
+from nbsize.run.session import Session
+from nbsize.run.sizing import Sizing
 
 #: Stretching makes real tensors of ids, so a slip of the finger must not fill the machine.
 _LONGEST = 2**24

@@ -38,7 +38,7 @@ def frame(
         return checkpoint_layers(path)
     # Imported here, so that sizing a checkpoint does not wait for torch.
     from nbsize.options.declared import parse_options
-    from nbsize.workload.session import Session
+    from nbsize.run.session import Session
 
     parsed = parse_options(options)
     return Session(model, inputs, kwargs).size(parsed).frame()
@@ -55,7 +55,7 @@ def tensors(
     if (path := as_checkpoint(model, inputs, kwargs, options)) is not None:
         return checkpoint_tensors(path)
     from nbsize.options.declared import parse_options
-    from nbsize.workload.session import Session
+    from nbsize.run.session import Session
 
     parsed = parse_options(options)
     session = Session(model, inputs, kwargs)

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from nbsize.advice.fitting import Budget, Trials
 from nbsize.analysis.batch_search import largest_batch
-from nbsize.inputs.first_layer import first_layers
+from nbsize.examples.first_layer import first_layers
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.output.progress import Progress
 from nbsize.records.errors import AssumptionWarning, TraceError
-from nbsize.workload.fitting import Budget, Trials
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 
 
 def max_batch_size(

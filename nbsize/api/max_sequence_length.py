@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from nbsize.advice.fitting import Budget, Trials
+from nbsize.advice.length_search import longest_input, with_a_length
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.output.progress import Progress
 from nbsize.records.errors import AssumptionWarning
-from nbsize.workload.fitting import Budget, Trials
-from nbsize.workload.length_search import longest_input, with_a_length
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 
 
 def max_sequence_length(

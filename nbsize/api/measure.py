@@ -11,7 +11,7 @@ from nbsize.records import schema
 from nbsize.records.errors import TraceError
 from nbsize.records.trace import PassName
 from nbsize.report.peak import peak
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 
 
 def measure(

@@ -16,7 +16,7 @@ from nbsize.records.errors import TraceError
 from nbsize.records.inventory import is_integer, is_shape
 from nbsize.records.paths import with_short_paths
 from nbsize.report import needs
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 
 
 def sweep(

@@ -59,7 +59,7 @@ def _import(name: str) -> ModuleType:
 def _build(found: Any, target: str, meta: bool) -> object:
     import torch
 
-    from nbsize.workload.models import is_model
+    from nbsize.models.recognition import is_model
 
     if is_model(found) or not callable(found):
         if meta:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from nbsize.examples.loaders import without_workers
 from nbsize.guard.apart import in_parent
 from nbsize.guard.diversions import Replacement
 from nbsize.guard.state import current, refuse, under
-from nbsize.inputs.loaders import without_workers
 from nbsize.introspect.patching import do_nothing
 
 #: These run programs only to learn about the machine, or to compile a kernel.

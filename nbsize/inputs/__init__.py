@@ -1,1 +1,1 @@
-"""The inputs to trace a model with: given, declared by the model, or inferred."""
+"""Choosing the inputs to trace a model with: those given, or candidates to try in turn."""

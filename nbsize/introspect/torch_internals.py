@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbsize.introspect.overriding import override
+from nbsize.introspect.modules import override
 
 Op = torch._ops.OpOverload
 OPERATOR_TYPES = (

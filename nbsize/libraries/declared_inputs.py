@@ -6,8 +6,9 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from nbsize.inputs.example import Example, InputSpec
-from nbsize.libraries import diffusion_inputs, sentence_transformers, timm, torchvision
+from nbsize.examples.example import Example, InputSpec
+from nbsize.libraries import sentence_transformers, timm, torchvision
+from nbsize.libraries.diffusers import inputs
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.libraries.transformers import config_inputs
 
@@ -19,7 +20,7 @@ def examples(
     batch = batch_size or 1
     yield from lightning.examples(model, batch_size, batch_dim)
     yield from sentence_transformers.examples(model, batch)
-    yield from diffusion_inputs.examples(model, batch, dtype)
+    yield from inputs.examples(model, batch, dtype)
     yield from config_inputs.examples(model, batch, dtype)
     yield from torchvision.examples(model, batch, dtype)
     yield from timm.examples(model, batch, dtype)
@@ -31,13 +32,13 @@ def examples_around(
 ) -> Iterator[Example]:
     """The main input at the user's size, with the rest built to suit it."""
     yield from sentence_transformers.examples_around(model, main)
-    yield from diffusion_inputs.examples_around(model, main, batch)
+    yield from inputs.examples_around(model, main, batch)
     yield from config_inputs.examples_around(model, main, batch, dtype)
 
 
 def main_input_name(model: nn.Module) -> str:
     """Empty where the model's library does not say."""
-    return diffusion_inputs.main_input_name(model) or config_inputs.main_input_name(model)
+    return inputs.main_input_name(model) or config_inputs.main_input_name(model)
 
 
 def while_readable(found: Iterator[Example]) -> Iterator[Example]:

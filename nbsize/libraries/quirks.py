@@ -9,12 +9,13 @@ from torch import nn
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.tensors import SCALAR_TYPES, Members, members, tensors_in
-from nbsize.libraries import accelerate, brevitas, deepspeed, diffusers, hub_kernels, quanto, timm
+from nbsize.libraries import accelerate, deepspeed, diffusers, hub_kernels, timm
 from nbsize.libraries.bitsandbytes import kernel_rules as bitsandbytes_rules
 from nbsize.libraries.bitsandbytes import optimizer_names as bitsandbytes_optimizers
 from nbsize.libraries.bitsandbytes import parameters as bitsandbytes_parameters
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.libraries.lightning import stand_in_trainer
+from nbsize.libraries.quantization import brevitas, quanto
 from nbsize.libraries.transformers import decoder_cache, flash_package, switches
 
 _Rules = dict[str, Callable[..., Any]]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from nbsize.inputs.example import Example, InputSpec
+from nbsize.examples.example import Example, InputSpec
 
 
 def examples(model: nn.Module, batch: int, dtype: torch.dtype) -> Iterator[Example]:

@@ -1,12 +1,14 @@
-"""torchvision: the usual inputs of the models that do not take a 224-pixel image."""
+"""torchvision: the usual inputs of its models, and the memory that its detection kernels take."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from nbsize.inputs.example import Example, InputSpec
+from nbsize.examples.example import Example, InputSpec
 from nbsize.introspect.ancestry import descends_from
+from nbsize.introspect.tensors import logical_bytes
 
 
 def examples(model: Any, batch: int, dtype: torch.dtype) -> Iterator[Example]:
@@ -58,3 +60,34 @@ def _detection_target(
         point = (2 * quarter, 2 * quarter, 1)
         target["keypoints"] = InputSpec((1, predictor.out_channels, 3), dtype, point)
     return target
+
+
+# The memory that the kernels of torchvision's detectors hold while they run.
+
+_INDEX = torch.long.itemsize
+_BITS_IN_A_WORD = 64
+
+
+def _dense_copies(result: Any, args: dict[str, Any]) -> int:
+    operands = [args[name] for name in ("input", "rois") if name in args]
+    return logical_bytes(*(item for item in operands if not item.is_contiguous()))
+
+
+def _suppression(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """The boxes' corners and areas, their order, and a flag for each."""
+    boxes = args["dets"]
+    return int(len(boxes) * (5 * boxes.itemsize + _INDEX + 1))
+
+
+def _cuda_suppression(result: torch.Tensor, args: dict[str, Any]) -> int:
+    """It also has a bit for every pair of boxes."""
+    count = len(args["dets"])
+    return _suppression(result, args) + count * math.ceil(count / _BITS_IN_A_WORD) * _INDEX
+
+
+SCRATCH = {
+    "torchvision::nms": _suppression,
+    "torchvision::roi_align": _dense_copies,
+    "torchvision::_roi_align_backward": _dense_copies,
+}
+CUDA_SCRATCH = {"torchvision::nms": _cuda_suppression}

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import distributed_internals as internals
 from nbsize.introspect import private_api, torch_internals
-from nbsize.introspect.overriding import override
+from nbsize.introspect.modules import override
 from nbsize.libraries import quirks
 from nbsize.options.declared import Options
 from nbsize.parallel import optimizer_groups, replicas, sharding, splitting

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from nbsize.introspect import torch_internals
 from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import quirks
-from nbsize.libraries.reading import declared_shape
+from nbsize.libraries.quantization.reading import declared_shape
 from nbsize.readers.tree import Node
 from nbsize.records.inventory import Inventory
 from nbsize.records.schema import abridged

@@ -17,8 +17,8 @@ from nbsize.introspect.tensors import (
     named_tensors,
     stored_parts,
 )
-from nbsize.libraries.quantization import read_quantization
-from nbsize.libraries.reading import Evaluate, Layer, Opaque, Reading
+from nbsize.libraries.quantization.readers import read_quantization
+from nbsize.libraries.quantization.reading import Evaluate, Layer, Opaque, Reading
 from nbsize.readers.absent_weights import note_absent_weights
 from nbsize.readers.own_layout import note_own_layout
 from nbsize.readers.packing import QuantizedLayer, add_packing

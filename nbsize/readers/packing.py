@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from nbsize.libraries.reading import Reading
+from nbsize.libraries.quantization.reading import Reading
 from nbsize.records.inventory import Inventory, LayerRecord, Packing, TensorRecord, element_bits
 from nbsize.records.units import packed_bytes
 

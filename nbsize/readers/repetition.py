@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from torch import nn
 
-from nbsize.introspect.foreign import ForeignLayer
+from nbsize.introspect.modules import ForeignLayer
 from nbsize.libraries import peft
 from nbsize.readers.tree import Node
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.inputs.example import Example
+from nbsize.examples.example import Example
 from nbsize.introspect import torch_internals
 from nbsize.libraries import declared_inputs
 from nbsize.options.declared import Options

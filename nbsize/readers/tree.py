@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
-from nbsize.libraries.quantization import is_internal
+from nbsize.libraries.quantization.readers import is_internal
 from nbsize.records.inventory import child_path
 from nbsize.records.limits import MAX_LAYERS, MAX_NESTING, LimitError
 from nbsize.records.schema import ROOT

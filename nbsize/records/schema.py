@@ -1,8 +1,8 @@
 """Every column nbsize produces, declared once.
 
 A declaration says what a column means and where it shows: in a comparison, a sweep, the text
-summary, the explorer. All of those read this file, and so does ``docs/reference/columns.md``. A new column
-therefore needs its declaration here and the code that fills it, and nothing else.
+summary, the explorer. All of those read this file, and so does the column reference in the docs.
+A new column needs its declaration here and the code that fills it, and nothing else.
 """
 
 import re

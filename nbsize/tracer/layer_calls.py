@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.overriding import override
+from nbsize.introspect.modules import override
 from nbsize.introspect.tensors import logical_bytes, stored_parts
 from nbsize.libraries.quirks import results_in
 from nbsize.readers.tree import Node

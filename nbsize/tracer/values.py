@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from nbsize.guard import draws
 from nbsize.introspect import torch_internals
 from nbsize.introspect.own_generator import drawing_from
 from nbsize.records.errors import TraceError
 from nbsize.records.limits import MAX_BYTES_FOR_VALUES, MAX_BYTES_PER_VALUE
 from nbsize.records.units import format_bytes
-from nbsize.tracer import draws
 from nbsize.tracer.op_cache import Effect, Layout, Result, view_of
 from nbsize.tracer.sampling import Sampler, can_estimate, reads_large
 from nbsize.tracer.versions import Storage, Version, Write, is_inexact

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from nbsize.guard.guarded import DIVERSIONS
+from nbsize.guard.random_streams import GENERATORS, copy_generator
 from nbsize.introspect import torch_internals
 from nbsize.introspect.stack import LRU_CACHE
 from nbsize.introspect.tensors import SCALAR_TYPES, container_items
@@ -33,7 +34,6 @@ from nbsize.twin.copy_policy import (
 )
 from nbsize.twin.own_classes import OwnClasses
 from nbsize.twin.own_globals import OwnGlobals
-from nbsize.twin.random_streams import GENERATORS, copy_generator
 from nbsize.twin.survivors import Survivors
 
 _WEAK_TYPES = (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes)

@@ -13,7 +13,7 @@ from nbsize.advice.situation import Situation
 from nbsize.advice.way import changes_of, merged_options, with_way
 from nbsize.advice.ways import ways_on_one_device
 from nbsize.options.declared import parse_for_one_pass
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 from tests.parallel.models import CNN, llama
 from tests.parallel.real_job import fake_job
 from tests.plain_loop import loop_peak

@@ -4,6 +4,7 @@ import pytest
 
 import nbsize
 from nbsize.advice import planner
+from nbsize.advice.fitting import Budget
 from nbsize.advice.forecasts import Forecasts
 from nbsize.advice.more_gpus import ways_on_more_gpus
 from nbsize.advice.outcomes import Outcomes
@@ -11,8 +12,7 @@ from nbsize.advice.situation import Situation
 from nbsize.advice.way import changes_of, merged_options
 from nbsize.advice.ways import ways_on_one_device
 from nbsize.options.declared import parse_for_one_pass
-from nbsize.workload.fitting import Budget
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 from tests.advice.test_advise import MIB, blocks, changes
 from tests.parallel.models import llama
 

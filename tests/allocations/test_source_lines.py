@@ -16,7 +16,7 @@ from nbsize.analysis.live_bytes import timeline_frame
 from nbsize.analysis.source_names import source_texts
 from nbsize.analysis.verdict import Need
 from nbsize.options.declared import parse_for_one_pass
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 from tests.awkward_models import Net
 from tests.plain_loop import allocator_peak, held_bytes
 from tests.support import notes_of, untouched

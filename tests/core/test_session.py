@@ -12,8 +12,8 @@ from torch.nn import functional as F
 import nbsize
 from nbsize.hardware import cards
 from nbsize.hardware.device import Hardware
-from nbsize.workload import attempts
-from nbsize.workload.meters import CudaMeter
+from nbsize.run import attempts
+from nbsize.run.meters import CudaMeter
 from tests.awkward_models import Net
 
 MIB = 2**20

@@ -10,16 +10,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nbsize
 from nbsize.analysis.classify import classify
+from nbsize.examples.example import Example
 from nbsize.hardware.device import CPU
-from nbsize.inputs.example import Example
+from nbsize.models.subject import Subject
 from nbsize.options.declared import parse_options
 from nbsize.readers.module import read_layers
 from nbsize.readers.tree import layer_tree
 from nbsize.records.trace import Allocation, OpRecord
-from nbsize.workload.phantom_backend import PhantomBackend
-from nbsize.workload.real_backend import RealBackend
-from nbsize.workload.runner import Subject, Workload, run_workload
-from nbsize.workload.session import Session
+from nbsize.run.phantom_backend import PhantomBackend
+from nbsize.run.real_backend import RealBackend
+from nbsize.run.runner import run_workload
+from nbsize.run.session import Session
+from nbsize.steps.workload import Workload
 from tests.awkward_models import Net
 from tests.plain_loop import allocator_peak, held_bytes
 from tests.support import cell

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import nbsize
 from nbsize.options.declared import parse_options
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 from tests.awkward_models import Net
 from tests.cuda.generations import meta, scratch
 

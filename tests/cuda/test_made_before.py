@@ -9,8 +9,8 @@ from torch import nn
 
 import nbsize
 from nbsize.options.declared import parse_options
+from nbsize.run.session import Session
 from nbsize.tracer.mixed_precision import MAY_BE_ON
-from nbsize.workload.session import Session
 from tests.awkward_models import Net
 from tests.support import cell, notes_of
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nbsize
-from nbsize.workload.generation import ENDED_EARLY
+from nbsize.steps.generation import ENDED_EARLY
 from tests.generation import models, unusual
 from tests.generation.models import transformers
 from tests.plain_loop import allocator_peak, held_bytes

@@ -9,8 +9,8 @@ from torch import nn
 import nbsize
 from nbsize.introspect.tensors import tensors_in
 from nbsize.options.declared import parse_options
+from nbsize.run.session import Session
 from nbsize.tracer.kernels.allowances import SCRATCH_PER_BYTE, working_bytes
-from nbsize.workload.session import Session
 from tests.architectures import ARCHITECTURES
 from tests.kernels import audit
 from tests.kernels.blocks import Block

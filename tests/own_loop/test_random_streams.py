@@ -10,7 +10,7 @@ import torch
 from torch import manual_seed, nn
 
 import nbsize
-from nbsize.twin.random_streams import own_random_streams
+from nbsize.guard.random_streams import own_random_streams
 from tests.support import global_state
 
 

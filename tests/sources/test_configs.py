@@ -9,7 +9,7 @@ import torch
 
 import nbsize
 from nbsize.cli import main
-from nbsize.workload.models import source_of
+from nbsize.models.recognition import source_of
 from tests.sources.configs import LLAMA, LLAMA_PARAMS, TELLTALE, assumptions
 from tests.support import global_state
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import nbsize
-from nbsize.inputs.example import Example, InputSpec
+from nbsize.examples.example import Example, InputSpec
 from nbsize.libraries import declared_inputs
 from tests.sources.configs import TELLTALE, assumptions
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 import nbsize
 from nbsize.options.declared import parse_options
-from nbsize.workload.session import Session
+from nbsize.run.session import Session
 from tests.awkward_models import Net
 from tests.support import cell, notes_of
 

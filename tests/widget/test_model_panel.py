@@ -146,7 +146,7 @@ def test_an_interrupt_stops_a_cell_but_not_the_browsers_request(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("nbsize.workload.session.Session.size", interrupted)
+        patch.setattr("nbsize.run.session.Session.size", interrupted)
         assert ask(explorer, batch_size="3")["stale"]
         with pytest.raises(KeyboardInterrupt):
             explorer.controls.batch_size.value = 5

@@ -10,7 +10,7 @@ from torch import nn
 from nbsize.introspect import torch_internals
 from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.tensors import dtype_name, logical_bytes, named_tensors
-from nbsize.libraries.reading import Layer, Opaque, Reading, Weight
+from nbsize.libraries.quantization.reading import Layer, Opaque, Reading, Weight
 from nbsize.records.errors import LayoutError
 from nbsize.records.inventory import Role, Shape
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from nbsize.inputs.example import Example, of_tensors
+from nbsize.examples.example import Example, of_tensors
 from nbsize.introspect.ancestry import descends_from
 
 _PACKAGES = ("lightning", "pytorch_lightning")

@@ -7,7 +7,7 @@ import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import dtype_name, logical_bytes
-from nbsize.libraries.reading import Layer, Opaque, Reading, Weight
+from nbsize.libraries.quantization.reading import Layer, Opaque, Reading, Weight
 from nbsize.records.inventory import Role
 from nbsize.records.units import packed_bytes
 

@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.libraries.reading import (
-    Layer,
-    Reading,
-    Weight,
-    computed_weight,
-)
+from nbsize.libraries.quantization.reading import Layer, Reading, Weight, computed_weight
 from nbsize.records.inventory import named_bits
 from nbsize.records.units import packed_bytes
 

@@ -7,12 +7,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
-from nbsize.libraries.reading import (
-    Layer,
-    Reading,
-    Weight,
-    computed_weight,
-)
+from nbsize.libraries.quantization.reading import Layer, Reading, Weight, computed_weight
 from nbsize.records.inventory import named_bits
 from nbsize.records.units import packed_bytes
 

@@ -7,11 +7,7 @@ from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.tensors import logical_bytes, main_part, stored_parts
-from nbsize.libraries.reading import (
-    Layer,
-    Reading,
-    Weight,
-)
+from nbsize.libraries.quantization.reading import Layer, Reading, Weight
 from nbsize.records.inventory import named_bits
 from nbsize.records.units import packed_bytes
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.inputs.example import Example, InputSpec, of_tensors, resized
-from nbsize.introspect.signatures import parameters_of
+from nbsize.examples.example import Example, InputSpec, of_tensors, resized
+from nbsize.introspect.modules import parameters_of
 from nbsize.libraries.transformers import config_shapes, head_labels, time_series
 from nbsize.libraries.transformers.pretrained import called_directly, find_pretrained
 

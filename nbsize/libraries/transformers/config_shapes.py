@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nbsize.inputs.example import InputSpec
+from nbsize.examples.example import InputSpec
 from nbsize.libraries.transformers import time_series
 from nbsize.libraries.transformers.pretrained import has_task, setting
 from nbsize.records.inventory import Shape

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nbsize.introspect.ancestry import descends_from
+from nbsize.introspect.modules import parameters_of
 from nbsize.introspect.patching import diverted
-from nbsize.introspect.signatures import parameters_of
 from nbsize.libraries.transformers.decoder_cache import is_cache
 
 _ACCEPTED = "how many of its tokens are accepted depends on the weights"

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from nbsize.inputs.example import InputSpec
-from nbsize.introspect.signatures import Parameters, is_required
+from nbsize.examples.example import InputSpec
+from nbsize.introspect.modules import Parameters, is_required
 from nbsize.libraries.transformers import time_series
 from nbsize.libraries.transformers.config_shapes import as_plane
 from nbsize.libraries.transformers.pretrained import has_task, setting

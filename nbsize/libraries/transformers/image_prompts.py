@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.inputs.example import Example, InputSpec, Probe
-from nbsize.introspect.signatures import parameters_of
+from nbsize.examples.example import Example, InputSpec, Probe
+from nbsize.introspect.modules import parameters_of
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.transformers import config_shapes, head_labels
 from nbsize.libraries.transformers.config_inputs import ORIGIN

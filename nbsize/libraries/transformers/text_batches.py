@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from nbsize.inputs.example import Example, InputSpec
-from nbsize.inputs.padding import needs_padding, padding_mask
-from nbsize.introspect.signatures import is_required, parameters_of
+from nbsize.examples.example import Example, InputSpec
+from nbsize.examples.padding import needs_padding, padding_mask
+from nbsize.introspect.modules import is_required, parameters_of
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.transformers.pretrained import called_directly, find_pretrained, has_task
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from nbsize.inputs.example import InputSpec
-from nbsize.introspect.signatures import Parameters, is_required
+from nbsize.examples.example import InputSpec
+from nbsize.introspect.modules import Parameters, is_required
 from nbsize.libraries.transformers.pretrained import has_task, setting
 from nbsize.records.inventory import Shape
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
-from nbsize.libraries import diffusers_configs
 from nbsize.libraries.built import Built, Remarks
+from nbsize.libraries.diffusers import configs
 from nbsize.libraries.transformers import from_config
 from nbsize.readers.checkpoint.manifests import listed_components
 from nbsize.readers.configs import adapters
@@ -64,7 +64,7 @@ def _from_content(
 ) -> Built | Components:
     if "peft_type" in content:
         return _adapted(content, origin, location)
-    if not diffusers_configs.is_pipeline_index(content):
+    if not configs.is_pipeline_index(content):
         return _model(content, origin, location)
     if location is None:
         raise ValueError("A pipeline's config does not describe its models. Pass the pipeline.")
@@ -76,7 +76,7 @@ def _model(
 ) -> Built:
     check_config(content, origin)
     if "_class_name" in content:
-        return diffusers_configs.build_diffuser(content, origin)
+        return configs.build_diffuser(content, origin)
     if "model_type" not in content and "pretrained_cfg" not in content:
         raise ValueError(
             f"Cannot build the model of {origin}: it has neither transformers' model_type nor "
@@ -142,11 +142,11 @@ def _pipeline(index: Mapping[str, Any], origin: str, location: Location) -> Comp
         if not name.isidentifier():
             continue
         folder = location.inside(name)
-        found: Any = diffusers_configs.component_class(library, class_name, origin)
+        found: Any = configs.component_class(library, class_name, origin)
         if found is None:
             # Schedulers, tokenizers and processors have no file of this name, and no weights.
             if folder.read(MODEL) is not None:
-                why = diffusers_configs.lacks(library, class_name)
+                why = configs.lacks(library, class_name)
                 raise ValueError(f"Cannot build the {name} of {origin}: {why}")
             if folder.failure and not name.startswith(_WEIGHTLESS):
                 raise folder.failure
@@ -168,6 +168,6 @@ def _component(model_class: Any, folder: Location, root: Location) -> Built:
     origin = folder.name(MODEL)
     check_config(content, origin)
     if not hasattr(model_class, "config_class"):
-        return diffusers_configs.build_diffuser(content, origin, model_class)
+        return configs.build_diffuser(content, origin, model_class)
     config = from_config.parse_config(content, origin, model_class)
     return from_config.build_pretrained(config, origin, model_class=model_class)

@@ -8,7 +8,7 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.libraries import quirks, torchvision_kernels
+from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import ctc, linear_algebra, products, set_operations
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 from nbsize.tracer.kernels.strides import (
@@ -226,7 +226,7 @@ SPARSE_SCRATCH: Rules = {
 SCRATCH: Rules = {
     **SPARSE_SCRATCH,
     **quirks.SCRATCH,
-    **torchvision_kernels.SCRATCH,
+    **torchvision.SCRATCH,
     **ctc.SCRATCH,
     **linear_algebra.SCRATCH,
     **products.SCRATCH,

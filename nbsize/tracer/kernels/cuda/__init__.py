@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.capturable import capturable_on_cpu
-from nbsize.libraries import quirks, torchvision_kernels
+from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import (
     attention,
@@ -58,7 +58,7 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
             **single_ops.scratch_rules(hardware),
             **sorting_kernels.SCRATCH,
             **quirks.CUDA_SCRATCH,
-            **torchvision_kernels.CUDA_SCRATCH,
+            **torchvision.CUDA_SCRATCH,
         },
         bounds={
             **cusolver.BOUNDS,

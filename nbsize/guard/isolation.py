@@ -1,0 +1,143 @@
+"""Keeps a run and the rest of the process from affecting each other.
+
+Wherever it can, a setting is changed for the run's thread alone. Grad mode and the like belong to
+a thread anyway, and ``guard/apart.py`` gives the run one of its own.
+"""
+
+import functools
+import gc
+import importlib
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from nbsize.guard.apart import forcible
+from nbsize.guard.diversions import Diversions, loaded
+from nbsize.guard.guarded import run_guarded, unguarded
+from nbsize.guard.random_streams import own_random_streams
+from nbsize.guard.state import current
+from nbsize.introspect import torch_internals, uncompiled
+from nbsize.introspect.patching import diverted, do_nothing, undiverted
+
+#: Overlapping runs would take each other's diversions for the real functions.
+_ONE_AT_A_TIME = threading.RLock()
+_RARELY = 10_000
+_EAGER = Diversions(lambda: loaded(uncompiled.CALLS), lambda: current.guard is not None)
+
+_Result = TypeVar("_Result")
+
+
+def run_isolated(
+    work: Callable[[], _Result], *, on_caught: Callable[[str, bool], None], writable: Sequence[str]
+) -> _Result:
+    """For work that runs the user's code. The arguments are those of ``run_guarded``."""
+
+    def in_its_thread() -> _Result:
+        with forcible(False), _settings_of_this_thread():
+            return work()
+
+    with forcible(False), _settings_of_the_process(), _EAGER.in_force():
+        return run_guarded(in_its_thread, on_caught=on_caught, writable=writable)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """For work that may use files and the network, such as building a model from its config."""
+    with forcible(False), _settings_of_the_process(), _settings_of_this_thread(), forcible(True):
+        yield
+
+
+@contextmanager
+def _settings_of_the_process() -> Iterator[None]:
+    """Those that torch and Python do not keep by thread."""
+    with ExitStack() as stack:
+        # A step may call nbsize itself, and its run has the lock already.
+        if current.guard is None:
+            stack.enter_context(_ONE_AT_A_TIME)
+        # A trace keeps many small objects until it ends. Collecting the older generations would
+        # revisit them all, and ageing them would bring on a collection of the whole heap.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(gc.get_threshold()[0], _RARELY, _RARELY)
+        for get, put in _torch_settings():
+            # torch refuses to tell the precision of products if both of its APIs have set it.
+            with suppress(RuntimeError):
+                stack.callback(_put_back, get, put, get())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        yield
+
+
+def _torch_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and to set each that a step may change, and that all threads share."""
+    yield torch.get_default_dtype, torch.set_default_dtype
+    yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    yield torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        yield getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")
+    for name in ("enabled", "benchmark", "deterministic", "allow_tf32"):
+        yield functools.partial(getattr, cudnn, name), functools.partial(setattr, cudnn, name)
+
+
+def _put_back(get: Callable[[], Any], put: Callable[[Any], Any], old: Any) -> None:
+    with suppress(RuntimeError):
+        if get() != old:
+            put(old)
+
+
+@contextmanager
+def _settings_of_this_thread() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_quiet())
+        stack.enter_context(own_random_streams())
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        # Every import of a new module goes through this function, and through no public one.
+        stack.enter_context(diverted(vars(importlib)["_bootstrap"], "_find_and_load", _import))
+        if hasattr(*torch_internals.FAKES_CUDA):
+            stack.enter_context(diverted(*torch_internals.FAKES_CUDA, lambda original: None))
+        yield
+
+
+class _InThread:
+    """It stands where a filter of warnings has the pattern of a message."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Drop this thread's warnings and log records, which are about made-up values."""
+    pattern, filters = _InThread(), vars(warnings)["filters"]
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters.insert(0, entry)
+    try:
+        with diverted(logging.Logger, "callHandlers", do_nothing):
+            yield
+    finally:
+        # Another thread's `catch_warnings` may have made a copy of the list.
+        pattern.thread = None
+        with suppress(ValueError):
+            filters.remove(entry)
+
+
+def _import(original: Callable[..., Any], name: str, *args: Any) -> Any:
+    """What a module makes as it is imported is its own for good: its tensors, files and threads."""
+    if name in sys.modules:
+        return original(name, *args)
+
+    def for_real() -> Any:
+        with _quiet(), torch_internals.plain_torch():
+            return original(name, *args)
+
+    # Half an import would break that module for the rest of the process.
+    with forcible(False), undiverted():
+        return unguarded(for_real)

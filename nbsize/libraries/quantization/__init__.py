@@ -1,0 +1,1 @@
+"""What the layers of each quantization library hold, and what they would pack to."""

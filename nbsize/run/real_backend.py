@@ -1,0 +1,98 @@
+"""Runs a workload on real memory, and reads the allocator."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nbsize.examples.example import InputSpec, Resize, as_fed
+from nbsize.guard.apart import stop_if_interrupted
+from nbsize.hardware.device import Hardware
+from nbsize.options.declared import Options
+from nbsize.readers.tree import Node
+from nbsize.run.meters import CpuMeter, CudaMeter
+from nbsize.steps.workload import Backend, Workload
+from nbsize.twin.copying import Copier
+from nbsize.twin.real_tensors import filled, real_copy
+
+_KERNEL_CACHES = {
+    "TRITON_CACHE_DIR": "~/.triton/cache",
+    "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+    "PYTORCH_KERNEL_CACHE_PATH": "~/.cache/torch/kernels",
+}
+
+
+class RealBackend(Backend):
+    def __init__(
+        self, options: Options, hardware: Hardware, report: Callable[[str], None], rounds: int
+    ) -> None:
+        super().__init__(options, hardware, report)
+        self.meter = CudaMeter() if hardware.is_gpu else CpuMeter()
+        self._rounds_left = rounds
+        #: The caller's current GPU, which the thread of the run does not inherit.
+        self._gpus = [torch.cuda.current_device()] if hardware.is_gpu else []
+        self._is_measuring = False
+        self._copy_tensor: Callable[[torch.Tensor], torch.Tensor] = functools.partial(
+            real_copy, self.device_type, {}
+        )
+        self.copy = Copier(torch.device(self.device_type))
+        self.copy.replace(torch.Tensor, self._copy_tensor)
+
+    @property
+    def device_type(self) -> str:
+        return self.hardware.device_type
+
+    def caches(self) -> list[str]:
+        """Kernels that are compiled on first use are loaded from these by native code."""
+        if not self.hardware.is_gpu:
+            return []
+        folders = [
+            os.path.expanduser(os.getenv(name, path)) for name, path in _KERNEL_CACHES.items()
+        ]
+        for folder in folders:
+            os.makedirs(folder, exist_ok=True)
+        return folders
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self._gpus:
+            torch.cuda.set_device(self._gpus[0])
+        with torch.random.fork_rng(self._gpus), self.meter.counting():
+            yield
+
+    def place(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.depth <= 1:
+                node.module.to(self.device_type)
+
+    @contextmanager
+    def copying_inputs(self, resize: Resize | None) -> Iterator[None]:
+        def as_input(tensor: torch.Tensor) -> torch.Tensor:
+            real = filled(tensor, "cpu") if tensor.is_meta else tensor.detach().cpu()
+            fed = as_fed(real, resize, self.options.weight_dtype)
+            return fed.to(self.device_type).requires_grad_(tensor.requires_grad)
+
+        self.copy.replace(torch.Tensor, as_input)
+        self.copy.replace(InputSpec, lambda spec: spec.make().to(self.device_type))
+        yield
+        self.copy.replace(torch.Tensor, self._copy_tensor)
+
+    def start_round(self, inputs: Any) -> None:
+        """A real peak counts wherever it falls, so the first round is measured too."""
+        if not self._is_measuring:
+            self._is_measuring = True
+            self.copy.forget()
+            # The first one's memo holds every weight, which the twin must be able to free.
+            self._copy_tensor = lambda tensor: real_copy(self.device_type, {}, tensor)
+            self.copy.replace(torch.Tensor, self._copy_tensor)
+            self.meter.start()
+
+    def start_step(self) -> None:
+        stop_if_interrupted()
+
+    def wants_another_round(self, workload: Workload) -> bool:
+        self._rounds_left -= 1
+        return self._rounds_left > 0

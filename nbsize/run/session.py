@@ -1,0 +1,199 @@
+"""One model and its inputs, traced under any number of options.
+
+A search traces the same model many times. Its session keeps what those traces have in common: the
+inventory, the choice of input and the op cache. It must not outlive a call, because the user may
+change the model afterwards.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from nbsize.analysis.weight_columns import weight_devices
+from nbsize.guard.apart import run_apart, stop_if_interrupted
+from nbsize.hardware import nccl
+from nbsize.hardware.device import CPU, CUDA, Hardware
+from nbsize.inputs.given import GivenInputs
+from nbsize.models.named_models import other_models
+from nbsize.models.recognition import source_of
+from nbsize.models.spreadable import check_spreadable
+from nbsize.models.subject import Subject
+from nbsize.options.declared import Options
+from nbsize.output.progress import Progress
+from nbsize.readers.source import Source
+from nbsize.readers.tree import layer_tree
+from nbsize.records.inventory import Inventory
+from nbsize.run import twin_inventory, what_if
+from nbsize.run.attempts import Attempts
+from nbsize.run.input_search import InputSearch
+from nbsize.run.meters import CpuMeter, CudaMeter
+from nbsize.run.passes import Pass, Passes
+from nbsize.run.phantom_backend import PhantomBackend
+from nbsize.run.real_backend import RealBackend
+from nbsize.run.runner import run_workload
+from nbsize.run.sizing import Sizing
+from nbsize.steps.recomputation import check_choice
+from nbsize.tracer.op_cache import OpCache
+
+_NewBackend = Callable[..., PhantomBackend]
+_Result = TypeVar("_Result")
+
+
+class _Stock:
+    """A subject with its inventory as it is, and as each precision casts it."""
+
+    def __init__(self, subject: Subject, as_it_is: Inventory, notes: Sequence[str] = ()) -> None:
+        self.subject = subject
+        self.as_it_is = as_it_is
+        #: On how the subject differs from the user's model.
+        self.notes = notes
+        self._by_dtype: dict[torch.dtype | None, Inventory] = {}
+        self._altered: dict[Hashable, _Stock] = {}
+
+    @classmethod
+    def of(cls, source: Source, step: object) -> "_Stock":
+        others = {} if step is None else other_models(step, source.module)
+        inventory = source.read(others)
+        return cls(Subject(source.module, others, mesh_shape=inventory.mesh_shape), inventory)
+
+    def under(self, options: Options, source: Source) -> "_Stock":
+        """Itself, or the stock of the model as ``quantize`` and ``lora`` alter it."""
+        key = what_if.alteration_key(options)
+        if key is not None and key not in self._altered:
+            what_if.check_alterable(source, self.as_it_is, options)
+            subject, notes = what_if.alter(self.subject, options)
+            inventory = twin_inventory.of_altered(subject, self.as_it_is)
+            self._altered[key] = _Stock(subject, inventory, notes)
+        return self._altered.get(key, self)
+
+    def inventory(self, dtype: torch.dtype | None, new_backend: _NewBackend) -> Inventory:
+        if dtype not in self._by_dtype:
+            inventory = self.as_it_is
+            if dtype is not None and not inventory.why_untraceable:
+                backend = new_backend(inventory)
+                inventory = twin_inventory.with_cast_weights(self.subject, inventory, backend)
+            self._by_dtype[dtype] = self.with_packed_sizes(inventory, new_backend)
+        return self._by_dtype[dtype]
+
+    def with_packed_sizes(self, inventory: Inventory, new_backend: _NewBackend) -> Inventory:
+        if not inventory.has_unrun_quantizers:
+            return inventory
+        return twin_inventory.with_packed_sizes(self.subject, inventory, new_backend(inventory))
+
+
+class Session:
+    def __init__(
+        self, model: object, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self.source = source_of(model)
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"kwargs must be a dict of the forward's arguments, got {kwargs!r}.")
+        #: Things of the user's that a run has changed for good, and whether they have been told.
+        self._changed: dict[str, bool] = {}
+        self._report: Callable[[str], Any] = functools.partial(_note_change, self._changed)
+        given = GivenInputs(self.source, args, dict(kwargs or {}))
+        self._search = InputSearch(self.source, given)
+        #: By the identity of the step, which decides what other modules there are.
+        self._stocks: dict[int, _Stock] = {}
+        self._op_caches: dict[Hardware, OpCache] = defaultdict(dict)
+        self._attempts = Attempts()
+
+    def size(self, options: Options) -> Sizing:
+        return self._apart(functools.partial(self._size, options))
+
+    def measure(self, sizing: Sizing, traced: Pass) -> CpuMeter | CudaMeter:
+        """Run a traced pass again, on real memory."""
+        # Training's second round is the first in which the optimizer's state exists throughout.
+        rounds = max(traced.trace.rounds(), 2 if traced.workload.name == "train" else 1)
+        backend = RealBackend(sizing.options, sizing.hardware, self._report, rounds)
+        stock = self._stocks[id(sizing.options.step)]
+        subject = stock.under(sizing.options, self.source).subject
+        self._apart(
+            functools.partial(run_workload, traced.workload, subject, traced.example, backend)
+        )
+        return backend.meter
+
+    def _apart(self, work: Callable[[], _Result]) -> _Result:
+        try:
+            return run_apart(work)
+        finally:
+            if untold := [name for name, is_told in self._changed.items() if not is_told]:
+                self._changed.update(dict.fromkeys(untold, True))
+                warnings.warn(_describe_changes(untold), RuntimeWarning, stacklevel=4)
+
+    def _size(self, options: Options) -> Sizing:
+        options = self.source.adapt_options(options)
+        if id(options.step) not in self._stocks:
+            self._stocks[id(options.step)] = _Stock.of(self.source, options.step)
+        stock = self._stocks[id(options.step)]
+        hardware = _hardware(options, stock.as_it_is)
+        options = dataclasses.replace(options, device=hardware)
+        if options.checkpointing:
+            check_choice(
+                layer_tree(self.source.module, stock.subject.others), options.checkpointing
+            )
+        check_spreadable(self.source, stock.as_it_is, options)
+        stock = stock.under(options, self.source)
+        with Progress("Tracing ops") as progress:
+
+            def on_progress(ops: int) -> None:
+                stop_if_interrupted()
+                progress.update(ops)
+
+            def new_backend(
+                options: Options, inventory: Inventory, **settings: bool
+            ) -> PhantomBackend:
+                stop_if_interrupted()
+                cache = self._op_caches[hardware]
+                return PhantomBackend(
+                    options, hardware, inventory, cache, on_progress, self._report, **settings
+                )
+
+            on_one_rank = functools.partial(new_backend, options.on_one_rank())
+            inventory = stock.inventory(options.weight_dtype, on_one_rank)
+            if options.mode == "weights":
+                passes = Passes()
+            elif inventory.why_untraceable:
+                passes = Passes(reasons={"forward": inventory.why_untraceable})
+            else:
+                backends = functools.partial(new_backend, options, inventory)
+                tracing = functools.partial(self._attempts.trace, stock.subject, hardware, backends)
+                passes = self._search.trace(tracing, options)
+            if options.parallel:
+                spread = passes.main and passes.main.inventory
+                backend = new_backend(options, inventory)
+                inventory = spread or twin_inventory.of_one_rank(stock.subject, backend)
+            elif passes.main and passes.main.inventory:
+                inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
+                inventory = stock.with_packed_sizes(inventory, on_one_rank)
+        changes = [_describe_changes(list(self._changed))] if self._changed else []
+        passes.reasons |= what_if.reasons(options, passes)
+        origin = self.source.assumptions(options)
+        hardware = nccl.with_allowance(hardware, inventory.mesh_shape)
+        return Sizing(inventory, passes, options, hardware, [*stock.notes, *changes], origin)
+
+
+def _note_change(changed: dict[str, bool], name: str) -> None:
+    changed.setdefault(name, False)
+
+
+def _describe_changes(names: list[str]) -> str:
+    return f"Sizing changed what nbsize can neither copy nor put back: {', '.join(names)}."
+
+
+def _hardware(options: Options, inventory: Inventory) -> Hardware:
+    hardware = options.device or _default_hardware(inventory)
+    if options.allocator is None or not options.allocator.text:
+        return hardware
+    if not hardware.is_gpu and options.device is None:
+        raise ValueError('allocator is a setting of CUDA. Pass device="cuda" or a card as well.')
+    return dataclasses.replace(hardware, allocator=options.allocator)
+
+
+def _default_hardware(inventory: Inventory) -> Hardware:
+    return CUDA if weight_devices(inventory) & {"cuda", "meta"} else CPU

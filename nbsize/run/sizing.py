@@ -1,0 +1,157 @@
+"""All that was learnt of a model under one set of options, and the frames that follow from it."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+
+from nbsize.analysis.classify import Footprint, classify
+from nbsize.analysis.flop_counts import why_uncounted
+from nbsize.analysis.growth import growth_by_layer
+from nbsize.analysis.model_frames import layer_frame
+from nbsize.analysis.requirement import Demand
+from nbsize.analysis.weight_columns import weight_tensors
+from nbsize.hardware.device import Hardware
+from nbsize.options.declared import Options
+from nbsize.records import notes
+from nbsize.records.errors import TraceError
+from nbsize.records.inventory import Inventory
+from nbsize.records.trace import PassName
+from nbsize.run import quantizing, stand_ins
+from nbsize.run.passes import Passes
+
+
+@dataclass(frozen=True)
+class Sizing:
+    inventory: Inventory
+    passes: Passes
+    options: Options
+    hardware: Hardware
+    #: Sentences on how options have altered the model, and what the run has changed of the user's.
+    changes: list[str]
+    #: The source's notes on where the model came from, in the form of ``assumptions``.
+    origin: dict[str, float]
+
+    @functools.cached_property
+    def footprints(self) -> dict[PassName, Footprint]:
+        return {
+            name: dataclasses.replace(classify(traced.trace), has_estimates=traced.has_estimates)
+            for name, traced in self.passes.traced.items()
+        }
+
+    @functools.cached_property
+    def leaks(self) -> dict[PassName, Counter[str]]:
+        """For each pass that grows, by how much on each layer."""
+        found = {name: growth_by_layer(item.trace) for name, item in self.passes.traced.items()}
+        return {name: growth for name, growth in found.items() if growth}
+
+    @property
+    def growth(self) -> Counter[str] | None:
+        if not self.passes.traced:
+            return None
+        return self.leaks.get("train") or self.leaks.get("inference") or Counter()
+
+    @functools.cached_property
+    def assumptions(self) -> dict[str, float]:
+        """Each sentence of the notes, with the bytes by which it could raise the peak."""
+        found = self.origin | stand_ins.of_input(self.passes)
+        for traced in self.passes.traced.values():
+            found |= traced.trace.assumptions
+        for footprint in self.footprints.values():
+            found |= stand_ins.of_unregistered(footprint) | self._of_quantizing(footprint)
+        if main := self.passes.main:
+            found |= stand_ins.of_recomputation(main, self.options, self.inventory)
+            footprint = self.footprints[main.workload.name]
+            found |= stand_ins.of_unreached(main, footprint, self.inventory)
+            found |= stand_ins.of_device(self.options, self.hardware)
+            found |= stand_ins.of_nccl(self.hardware, self.inventory)
+            found = stand_ins.of_growth(self.growth or Counter()) | found
+        return found | dict.fromkeys([*self.inventory.assumptions, *self.changes], 0)
+
+    @functools.cached_property
+    def demands(self) -> dict[PassName, Demand]:
+        return {
+            name: Demand.of(name, item, self.hardware, self._of_pass(name), self.growth_in(name))
+            for name, item in self.footprints.items()
+        }
+
+    @property
+    def main_pass(self) -> PassName:
+        """Training, unless only inference was asked about."""
+        is_inference = self.options.mode == "eval" or self.options.generate is not None
+        return "inference" if is_inference else "train"
+
+    def frame(self) -> pd.DataFrame:
+        frame = layer_frame(
+            self.inventory,
+            self.passes.calls,
+            self.footprints,
+            self.hardware,
+            self.growth,
+            self.demands,
+            self.main_pass,
+        )
+        reasons = why_uncounted([item.step_flops for item in self.footprints.values()])
+        return self.annotate(frame, reasons)
+
+    def demand(self) -> Demand:
+        """That of ``required_pass``."""
+        return self.demands[self.required_pass()]
+
+    def _of_pass(self, name: PassName) -> dict[str, float]:
+        """Those of ``assumptions`` that could bear on one pass's verdict."""
+        traced = self.passes.traced[name]
+        return (
+            stand_ins.of_growth(self.leaks.get(name, Counter()))
+            | self.origin
+            | stand_ins.of_input(self.passes)
+            | stand_ins.of_batch(self.passes, self.options)
+            | traced.trace.assumptions
+            | self._of_quantizing(self.footprints[name])
+            | stand_ins.of_unreached(traced, self.footprints[name], self.inventory)
+            | stand_ins.of_device(self.options, self.hardware)
+        )
+
+    def _of_quantizing(self, footprint: Footprint) -> dict[str, float]:
+        return quantizing.doubts_of(footprint, self.inventory, self.options, self.hardware)
+
+    def growth_in(self, name: PassName) -> int:
+        return self.leaks.get(name, Counter()).total()
+
+    def required_pass(self) -> PassName:
+        """The pass of ``mode="train"`` or ``"eval"``. Raises unless all its figures are known."""
+        name = self.main_pass
+        if name not in self.passes.traced:
+            advice = ' For inference, pass mode="eval".' if self.passes.traced else ""
+            raise TraceError(" ".join(self.passes.reasons.values()) + advice)
+        layers = self.inventory.layers
+        if any(tensor.nbytes is None for layer in layers for tensor in weight_tensors(layer)):
+            raise TraceError(" ".join(self.inventory.reasons.values()))
+        return name
+
+    def annotate(
+        self, frame: pd.DataFrame, reasons: Mapping[str, str] | None = None
+    ) -> pd.DataFrame:
+        """``reasons`` explain the ``<NA>`` that only this frame has."""
+        example = self.passes.example
+        facts: dict[str, notes.Scalar] = {
+            "torch": str(torch.__version__),
+            "model": self.inventory.layers[0].type,
+            **self.options.facts(trained="train" in self.passes.traced),
+            "input": example.describe() if example else None,
+            "input_assumed": bool(example and example.origin),
+            "batch_size": example.batch_size if example else None,
+        }
+        if stand_ins.of_batch(self.passes, self.options):
+            facts["batch_assumed"] = True
+        train = self.passes.traced.get("train")
+        if train and "optimizer" not in self.options.given:
+            facts["optimizer"] = ", ".join(train.optimizers) or None
+        if self.leaks:
+            facts["leaks"] = ", ".join(self.leaks)
+        reasons = {**self.inventory.reasons, **self.passes.reasons, **(reasons or {})}
+        return notes.annotate(frame, facts, self.assumptions, reasons)

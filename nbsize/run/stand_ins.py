@@ -1,0 +1,171 @@
+"""The notes on what nbsize made up or left out, where that shows only once a pass has run.
+
+Each function gives sentences, with the bytes by which each could raise the peak.
+"""
+
+from collections import Counter, defaultdict
+
+from nbsize.analysis.classify import Footprint
+from nbsize.analysis.weight_columns import weight_tensors
+from nbsize.hardware import nccl
+from nbsize.hardware.card_names import could_lack
+from nbsize.hardware.device import Hardware
+from nbsize.options.declared import Options
+from nbsize.records.inventory import Inventory, LayerRecord
+from nbsize.records.notes import CPU_BY_DEFAULT, made_up_batch
+from nbsize.records.schema import ROOT, abridged, counted_kinds
+from nbsize.records.trace import PREMISE, UNBOUNDED
+from nbsize.records.units import format_bytes
+from nbsize.run.passes import Pass, Passes
+
+Assumptions = dict[str, float]
+
+UNREGISTERED_TENSORS = (
+    "The step holds or reads tensors that the model does not register. They count as weights in "
+    "the peaks, but not in weight_bytes."
+)
+_NOTABLE_BYTES = 64 * 2**10
+#: A part with less of the parameters than this, such as an unused pooler, goes unmentioned.
+_NOTABLE_SHARE = 0.02
+#: Training a weight adds its gradient, two moments and a temporary of the optimizer's step.
+_COPIES_IN_TRAINING = 4
+
+
+def of_input(passes: Passes) -> Assumptions:
+    example, train = passes.example, passes.traced.get("train")
+    found: Assumptions = {}
+    if example is None:
+        return found
+    if example.origin:
+        could_add = PREMISE if example.has_guessed_size() else 0
+        found[f"Assumed input {example.describe()}, {example.origin}."] = could_add
+    found |= dict.fromkeys(example.remarks, 0)
+    if resizing := example.describe_resizing():
+        found[resizing] = 0
+    if train and (labels := train.example.labels):
+        found[f"Training also passes {', '.join(labels)}."] = 0
+    return found
+
+
+def of_batch(passes: Passes, options: Options) -> Assumptions:
+    example = passes.example
+    if example and example.origin and example.batch_size and not options.batch_size:
+        return {made_up_batch(example.batch_size): PREMISE}
+    return {}
+
+
+def of_device(options: Options, hardware: Hardware) -> Assumptions:
+    if hardware.remark:
+        found: Assumptions = {hardware.remark: PREMISE}
+        if less := could_lack(hardware.name):
+            note = f'The margin allows for the smaller card, unless you say "{hardware.name}".'
+            found[note] = less
+        return found
+    return {} if hardware.is_gpu or "device" in options.given else {CPU_BY_DEFAULT: PREMISE}
+
+
+def of_nccl(hardware: Hardware, inventory: Inventory) -> Assumptions:
+    if not hardware.nccl_bytes:
+        return {}
+    count = nccl.communicators(inventory.mesh_shape)
+    each = "" if count == 1 else f" each of {count} communicators of"
+    note = (
+        f"{format_bytes(hardware.nccl_bytes // count)} is allowed for{each} NCCL. What it takes "
+        "depends on its version and on how the cards are linked."
+    )
+    return {note: 0}
+
+
+def of_unregistered(footprint: Footprint) -> Assumptions:
+    sizes = (
+        item.nbytes
+        for item in footprint.lifetimes
+        if item.use == "unregistered" and item.op.name == "unregistered"
+    )
+    return {UNREGISTERED_TENSORS: 0} if sum(sizes) >= _NOTABLE_BYTES else {}
+
+
+def of_recomputation(traced: Pass, options: Options, inventory: Inventory) -> Assumptions:
+    if options.checkpointing is not True or traced.workload.name != "train":
+        return {}
+    recomputed = _as_blocks(set(traced.recomputed), inventory)
+    layers = [layer for layer in inventory.layers if layer.name in recomputed]
+    if not layers:
+        return {"checkpointing=True had no effect: backward recomputed no layer.": 0}
+    counted = counted_kinds(layer.type for layer in layers)
+    span = layers[0].name if len(layers) == 1 else f"{layers[0].name} to {layers[-1].name}"
+    return {f"checkpointing=True recomputes {counted}: {span}.": 0}
+
+
+def _as_blocks(recomputed: set[str], inventory: Inventory) -> set[str]:
+    """A block that recomputes itself from inside its forward shows only as its various parts."""
+    children: dict[str | None, list[LayerRecord]] = defaultdict(list)
+    for layer in inventory.layers:
+        children[layer.parent].append(layer)
+    blocks = set(recomputed)
+    for parent, parts in children.items():
+        names = {part.name for part in parts}
+        are_various = len({part.type for part in parts}) > 1
+        if parent not in (None, ROOT) and are_various and names <= recomputed:
+            blocks = (blocks - names) | {str(parent)}
+    return blocks
+
+
+def of_unreached(traced: Pass, footprint: Footprint, inventory: Inventory) -> Assumptions:
+    """Names the outermost layers in which no parameter was reached."""
+    if not traced.unreached:
+        return {}
+    total: Counter[str | None] = Counter()
+    missed: Counter[str | None] = Counter()
+    for layer in reversed(inventory.layers):
+        own = sum(tensor.params or 0 for tensor in weight_tensors(layer))
+        total[layer.name] += own
+        missed[layer.name] += own if layer.name in traced.unreached else 0
+        total[layer.parent] += total[layer.name]
+        missed[layer.parent] += missed[layer.name]
+    if not missed[None] or missed[None] < _NOTABLE_SHARE * total[None]:
+        return {}
+    whole = {name for name in missed if name is not None and 0 < missed[name] == total[name]}
+    names = [
+        item.name for item in inventory.layers if item.name in whole and item.parent not in whole
+    ]
+    names = sorted(names, key=lambda name: -missed[name]) or sorted(traced.unreached)
+    what = "Training" if traced.workload.name == "train" else "Inference"
+    note = (
+        f"{what} on this input never reaches {abridged(names)}, with "
+        f"{missed[None] / total[None]:.0%} of the parameters. Only the weights of that part count."
+    )
+    share = missed[None] / total[None]
+    return {note: _if_it_were_reached(traced, footprint, inventory, share)}
+
+
+def _if_it_were_reached(
+    traced: Pass, footprint: Footprint, inventory: Inventory, share: float
+) -> float:
+    """Another batch may be routed through that part, which then trains too.
+
+    A made-up input may also lack what the part works on, such as an image. It is then allowed as
+    many activations for each parameter as the rest has. ``share`` is its share of the parameters.
+    """
+    could_add = 0.0
+    if traced.workload.name == "train":
+        layers = (layer for layer in inventory.layers if layer.name in traced.unreached)
+        trained = (t for layer in layers for t in weight_tensors(layer) if t.trainable_params)
+        could_add += _COPIES_IN_TRAINING * sum(tensor.nbytes or 0 for tensor in trained)
+    if traced.example.origin:
+        if share == 1:
+            return UNBOUNDED
+        activations = sum(i.nbytes for i in footprint.at_peak if i.category == "activation")
+        could_add += activations * share / (1 - share)
+    return could_add
+
+
+def of_growth(growth: Counter[str]) -> Assumptions:
+    if not growth:
+        return {}
+    holders = abridged([layer for layer, _ in growth.most_common()])
+    note = (
+        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak is "
+        "that of the third step. Look for a tensor that is kept without detach() or item()."
+    )
+    return {note: UNBOUNDED}

@@ -1,0 +1,1 @@
+"""Finding the step of a job that needs the most memory."""

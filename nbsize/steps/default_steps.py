@@ -1,0 +1,148 @@
+"""The two workloads that nbsize runs of its own accord: inference, and a training step."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from nbsize.examples.example import Example
+from nbsize.introspect.tensors import logical_bytes, stored_parts
+from nbsize.libraries import quirks
+from nbsize.libraries.transformers.pretrained import find_pretrained
+from nbsize.options.declared import Options
+from nbsize.records.errors import CannotTrain, as_cause
+from nbsize.records.limits import LimitError
+from nbsize.steps import chunked_loss
+from nbsize.steps.loss import Loss
+from nbsize.steps.optimizers import build_optimizers, take_step
+from nbsize.steps.recomputation import recompute_blocks
+from nbsize.steps.workload import Run, Workload
+
+PLAIN_LOOP = (
+    "The step is a plain loop, which takes more than the step of transformers' Trainer. Trainer "
+    "drops the output before backward, turns the cache off and uses fused AdamW."
+)
+
+
+@dataclass
+class Updater:
+    """The ``optimizer`` option, and what the first step builds from it."""
+
+    choice: Any
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+
+    def step(self, run: Run, before: Callable[[Any], None] | None = None) -> None:
+        # Built this late because only a backward shows which gradients are sparse.
+        if not self.optimizers:
+            self.optimizers = build_optimizers(self.choice, run.twin, run.backend.assume)
+        for optimizer in self.optimizers:
+            with or_cannot_train(f"{type(optimizer).__name__}.step()"):
+                if before:
+                    before(optimizer)
+                take_step(optimizer)
+
+    def zero_grad(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+
+@dataclass
+class _Training:
+    loss: Loss
+    updater: Updater
+    #: The argument of the forward that takes the user's target, if the loss does not.
+    target_keyword: str | None
+
+
+def inference(example: Example) -> Workload:
+    return Workload("inference", _infer, trusts_first_round=_trust(example))
+
+
+def training(example: Example, options: Options, target_keyword: str | None = None) -> Workload:
+    """Its step raises ``CannotTrain`` if the forward works but the rest cannot."""
+    state = _Training(Loss(options.loss), Updater(options.optimizer), target_keyword)
+    lead_in = _accumulate if options.accumulation_steps > 1 else None
+    return Workload("train", _train, state, _prepare, lead_in, trusts_first_round=_trust(example))
+
+
+def _prepare(run: Run) -> None:
+    apply_recomputation(run)
+    if keyword := run.state.target_keyword:
+        run.kwargs[keyword], run.target = run.target, None
+    if find_pretrained(run.twin) is not None:
+        run.backend.assume(PLAIN_LOOP)
+
+
+def apply_recomputation(run: Run) -> None:
+    """The options that trade time for memory, and can be applied from outside a step."""
+    backend = run.backend
+    recompute_blocks(run.nodes, backend.options.checkpointing)
+
+    def loss_function(logits: torch.Tensor, labels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        backend.has_chunked_loss = True
+        return chunked_loss.next_token_loss(backend.options.loss_chunks or 1, logits, labels)
+
+    if backend.options.loss_chunks:
+        for model in chunked_loss.language_models_in(run.twin):
+            model.loss_function = loss_function
+
+
+def bytes_to_train(parameters: Iterable[torch.Tensor]) -> int:
+    """Those of this rank's part of the parameters that require grad."""
+    trained = {id(item): item for item in parameters if item.requires_grad and not is_lazy(item)}
+    return logical_bytes(*(part for item in trained.values() for _, part in stored_parts(item)))
+
+
+@contextmanager
+def or_cannot_train(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (CannotTrain, LimitError):
+        raise
+    except Exception as error:
+        raise CannotTrain(f"{action} failed: {as_cause(error)}") from error
+
+
+def _trust(example: Example) -> Literal["always", "if tidy"]:
+    """A cache among the inputs is added to, which is no leak, and cannot be done over."""
+    return "always" if quirks.has_cache(example.args, example.kwargs) else "if tidy"
+
+
+def _infer(run: Run) -> Any:
+    with torch.no_grad(), run.autocast():
+        return _forward(run, is_last=True)
+
+
+def _accumulate(run: Run) -> None:
+    """All the batches after the first are alike, in that they start with gradients."""
+    _forward_and_backward(run, is_last=False)
+
+
+def _train(run: Run) -> None:
+    # An ordinary loop still has these in its variables while the optimizer steps.
+    output, loss = _forward_and_backward(run, is_last=True)
+    run.state.updater.step(run)
+    run.state.updater.zero_grad()
+    del output, loss
+
+
+def _forward_and_backward(run: Run, *, is_last: bool) -> tuple[Any, torch.Tensor]:
+    with run.autocast():
+        output = _forward(run, is_last=is_last)
+        with run.backend.computing_loss():
+            loss = run.state.loss(output, run.target, run.backend)
+    with or_cannot_train("backward"):
+        loss.backward()
+    return output, loss
+
+
+def _forward(run: Run, *, is_last: bool) -> Any:
+    run.backend.start_step()
+    # A cache frees its old tensors as it grows, unless the pristine inputs still hold them.
+    uses_them_up = is_last and quirks.has_cache(run.args, run.kwargs)
+    args, kwargs = (run.args, run.kwargs) if uses_them_up else run.inputs()
+    with run.backend.calling_model("The model's forward"):
+        return run.twin(*args, **kwargs)

@@ -1,0 +1,94 @@
+"""A Lightning module as a workload, in the order in which Lightning's trainer runs it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbsize.libraries.lightning.stand_in_trainer import TrainerLoop, as_batch
+from nbsize.options.declared import Options
+from nbsize.records.errors import CannotTrain, one_line
+from nbsize.steps.default_steps import Updater, apply_recomputation, bytes_to_train, or_cannot_train
+from nbsize.steps.loss import own_loss
+from nbsize.steps.own_step import Periods
+from nbsize.steps.workload import Run, Workload
+
+
+@dataclass
+class _Fitting:
+    updater: Updater
+    periods: Periods
+    loop: TrainerLoop = field(init=False)
+
+
+def lightning_training(options: Options) -> Workload:
+    state = _Fitting(Updater(options.optimizer), Periods())
+    lead_in = _accumulate if options.accumulation_steps > 1 else None
+    return Workload("train", _train, state, _prepare, lead_in, trusts_first_round="never")
+
+
+def _prepare(run: Run) -> None:
+    apply_recomputation(run)
+    state, options = run.state, run.backend.options
+    state.loop = loop = TrainerLoop(run.twin)
+    if not loop.is_automatic:
+        run.backend.steps_itself = True
+        options.refuse(("optimizer", "accumulation_steps"), "optimizes manually")
+        with run.backend.calling_model("configure_optimizers"):
+            state.updater.optimizers = loop.configure_optimizers()
+    elif "optimizer" not in options.given:
+        why, could_add = "gives no optimizer", 0
+        try:
+            state.updater.optimizers = loop.configure_optimizers()
+        except Exception as error:
+            # Such optimizers as AMSGrad and Adan keep one or two more moments than AdamW.
+            why, could_add = (
+                f"failed ({one_line(error)})",
+                2 * bytes_to_train(run.twin.parameters()),
+            )
+        if not state.updater.optimizers:
+            run.backend.assume(f"configure_optimizers {why}, so AdamW stands in.", could_add)
+    loop.start(state.updater.optimizers)
+
+
+def _accumulate(run: Run) -> None:
+    run.state.loop.end_batch(_step_and_backward(run, zeroes_gradients=True))
+
+
+def _train(run: Run) -> None:
+    state = run.state
+
+    def manual_step() -> bool:
+        state.loop.end_batch(_training_step(run))
+        return True
+
+    if state.loop.is_automatic:
+        is_first_batch = run.backend.options.accumulation_steps == 1
+        result = _step_and_backward(run, zeroes_gradients=is_first_batch)
+        state.updater.step(run, state.loop.before_step)
+        with or_cannot_train("on_train_batch_end"):
+            state.loop.end_batch(result)
+    else:
+        with run.backend.calling_model("training_step"):
+            state.periods.repeat(manual_step, state.updater.optimizers, run)
+
+
+def _step_and_backward(run: Run, *, zeroes_gradients: bool) -> Any:
+    loop = run.state.loop
+    result = _training_step(run)
+    loss = result if isinstance(result, torch.Tensor) else own_loss(result)
+    if loss is None or not loss.requires_grad:
+        raise CannotTrain("training_step returns no loss that needs grad.")
+    with or_cannot_train("backward"):
+        # Only now, so the gradients of the step before are alive all through forward.
+        if zeroes_gradients:
+            for optimizer in run.state.updater.optimizers:
+                loop.zero_grad(optimizer)
+        loop.backward(loss)
+    return result
+
+
+def _training_step(run: Run) -> Any:
+    run.backend.start_step()
+    with run.autocast(), run.backend.calling_model("training_step"):
+        return run.state.loop.training_step(as_batch(*run.inputs()))

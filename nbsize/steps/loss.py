@@ -1,0 +1,173 @@
+"""The scalar that a training step calls backward on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from nbsize.introspect.autograd_graph import (
+    compares_with_a_target,
+    is_result_of_linear,
+    leaves_behind,
+)
+from nbsize.introspect.tensors import dtype_name
+from nbsize.libraries.quirks import results_in
+from nbsize.records.errors import CannotTrain, TraceError, one_line
+from nbsize.records.schema import abridged, shape_text
+from nbsize.steps.chunked_loss import cross_entropy_in_chunks, is_plain_cross_entropy
+from nbsize.steps.workload import Backend
+
+
+class Loss:
+    """The ``loss`` option. It is copied with the twin, and keeps the targets that it makes up."""
+
+    def __init__(self, choice: Callable[..., Any] | str | None) -> None:
+        self._choice = choice
+        #: By the position of the output that each is for.
+        self._made_up: dict[int, torch.Tensor] = {}
+
+    def __call__(self, output: Any, target: Any, backend: Backend) -> torch.Tensor:
+        choice = self._choice
+        if choice is None and target is not None:
+            is_classes = isinstance(target, torch.Tensor) and not target.is_floating_point()
+            choice = "cross_entropy" if is_classes else "mse"
+            backend.assume(f"The loss is taken to be {choice}, from the target's dtype.")
+        if backend.options.loss_chunks and is_plain_cross_entropy(choice):
+            choice = "cross_entropy"
+        if choice is None:
+            loss = own_loss(output)
+            if loss is None:
+                loss = self._default(output, backend)
+        elif choice == "sum":
+            loss = _total(item.sum().real for item in results_in(output) if item.requires_grad)
+        elif isinstance(choice, str):
+            loss = _given_loss(output, lambda: self._named(choice, output, target, backend))
+        elif target is None:
+            loss = _given_loss(output, lambda: choice(output))
+        else:
+            loss = _given_loss(output, lambda: choice(output, target))
+        if loss is None or not loss.requires_grad:
+            raise CannotTrain("Nothing in the loss depends on a parameter that requires grad.")
+        return loss
+
+    def _default(self, output: Any, backend: Backend) -> torch.Tensor | None:
+        results = list({id(item): item for item in results_in(output)}.values())
+        scalars = [item for item in results if item.requires_grad and _is_scalar(item)]
+        others = [item for item in results if item.requires_grad and not _is_scalar(item)]
+        if scalars and others:
+            # A scalar may be only a penalty, as in `(logits, balance)` or `(logits, z_loss)`.
+            trained = leaves_behind(scalars)
+            others = [
+                item
+                for item in others
+                if not leaves_behind([item]) <= trained
+                or (is_result_of_linear(item) and not compares_with_a_target(scalars, item))
+            ]
+        terms = [item.reshape(()).real if item.dim() else item.real for item in scalars]
+        described = []
+        for position, result in enumerate(others):
+            # One score is no choice among classes.
+            is_scores = result.dim() <= 3 and is_result_of_linear(result) and result.size(-1) > 1
+            name, result = "cross_entropy" if is_scores else "mse", _as_dense_floats(result)
+            target = self._made_up_target(position, name, result, backend)
+            terms.append(_compare(name, result, target, backend))
+            described.append(_describe(name, target))
+        if described:
+            added = "The model's own loss is added to" if scalars else "The loss is"
+            backend.assume(f"{added} {abridged(described)}. Pass loss= to size your own.")
+        return _total(terms)
+
+    def _named(self, name: str, output: Any, target: Any, backend: Backend) -> torch.Tensor:
+        scores = _main_output(output)
+        if scores is None:
+            raise CannotTrain("Nothing in the output depends on a parameter that requires grad.")
+        if target is None:
+            target = self._made_up_target(0, name, scores, backend)
+            backend.assume(f"The loss is {_describe(name, target)}.")
+        return _compare(name, scores, target, backend)
+
+    def _made_up_target(
+        self, position: int, name: str, scores: torch.Tensor, backend: Backend
+    ) -> torch.Tensor:
+        shape: tuple[int, ...] = scores.shape
+        dtype = torch.float32 if backend.options.autocast_dtype else scores.dtype
+        if name == "cross_entropy":
+            # An image has its classes before its pixels, and a sequence after its tokens.
+            shape = shape[:-1] if len(shape) <= 3 else (shape[0], *shape[2:])
+            dtype = torch.long
+        if position not in self._made_up or self._made_up[position].shape != shape:
+            self._made_up.pop(position, None)
+            self._made_up[position] = scores.new_zeros(shape, dtype=dtype)
+            backend.count_as_input(self._made_up[position])
+        return self._made_up[position]
+
+
+def own_loss(output: Any) -> torch.Tensor | None:
+    """The ``loss`` that a dict or an object carries, as a Hugging Face model's output does."""
+    own = _field(output, "loss")
+    if isinstance(own, torch.Tensor) and own.requires_grad:
+        return own if own.numel() == 1 else own.sum()
+    return None
+
+
+def _compare(name: str, scores: torch.Tensor, target: Any, backend: Backend) -> torch.Tensor:
+    if name == "mse":
+        return F.mse_loss(scores, target)
+    if scores.dim() > 2 and target.numel() == scores.shape[:-1].numel():
+        # A class for each token, with the classes last.
+        scores, target = scores.flatten(0, -2), target.flatten()
+    if (chunks := backend.options.loss_chunks) and not target.is_floating_point():
+        backend.has_chunked_loss = True
+        return cross_entropy_in_chunks(scores, target, chunks)
+    return F.cross_entropy(scores, target)
+
+
+def _describe(name: str, target: torch.Tensor) -> str:
+    return f"{name} against a made-up target, {dtype_name(target.dtype)} {shape_text(target.shape)}"
+
+
+def _total(terms: Iterable[torch.Tensor]) -> torch.Tensor | None:
+    found = list(terms)
+    return sum(found[1:], start=found[0]) if found else None
+
+
+def _is_scalar(tensor: torch.Tensor) -> bool:
+    """Code that was written for ``DataParallel`` gives its loss a dimension."""
+    return tensor.dim() <= 1 and tensor.numel() == 1
+
+
+def _as_dense_floats(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _main_output(output: Any) -> torch.Tensor | None:
+    logits = _field(output, "logits")
+    found = [logits] if isinstance(logits, torch.Tensor) else results_in(output)
+    return next((tensor for tensor in found if tensor.requires_grad and tensor.dim()), None)
+
+
+def _given_loss(output: Any, compute: Callable[[], Any]) -> torch.Tensor:
+    try:
+        loss = compute()
+    except TraceError:
+        raise
+    except Exception as error:
+        shapes = [tuple(tensor.shape) for tensor in results_in(output)]
+        raise ValueError(
+            f"loss failed on an output with shapes {shapes}: {one_line(error)} "
+            "(It is called as loss(output), or with target= as loss(output, target). A target "
+            "that is passed that way follows the batch size.)"
+        ) from error
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = (
+            f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        )
+        raise ValueError(f"loss must return a scalar tensor, got {got}.")
+    return loss

@@ -1,0 +1,91 @@
+"""The ``checkpointing`` option: a twin's chosen blocks are recomputed in backward."""
+
+import functools
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from nbsize.introspect import torch_internals
+from nbsize.introspect.modules import ForeignLayer, override
+from nbsize.libraries import quirks
+from nbsize.options.parsers import describe_value
+from nbsize.readers.repetition import LISTS, outermost, repeated_blocks
+from nbsize.readers.tree import Node
+
+#: A layer's class, or a pattern for its name.
+BlockChoice = type | str
+
+
+def recompute_blocks(nodes: list[Node], choice: bool | Sequence[BlockChoice]) -> None:
+    if not choice:
+        return
+    switched: set[str] = set()
+    if choice is True:
+        switched = {node.name for node in _with_switches(nodes) if _flip_switch(node)}
+    for node in outermost(nodes, _chosen(nodes, choice) | switched):
+        if node.name in switched:
+            continue
+        if isinstance(node.module, torch.jit.ScriptModule | ForeignLayer):
+            torch_internals.wrap_call(node.module, _recomputed)
+        else:
+            # The forward and not the call, which a model may go round.
+            override(node.module, forward=_recomputed(node.module.forward))
+    for node in nodes:
+        quirks.prepare_recomputation(node.module)
+
+
+def check_choice(nodes: list[Node], choice: bool | Sequence[BlockChoice]) -> None:
+    """A choice that selects nothing is an error."""
+    if choice is True:
+        if not _with_switches(nodes) and not repeated_blocks(nodes):
+            raise ValueError(
+                "checkpointing=True found no repeated blocks. "
+                "Pass module types or name patterns such as 'encoder.*'."
+            )
+    elif choice:
+        for item in choice:
+            if not any(_matches(node, item) for node in nodes):
+                raise ValueError(f"checkpointing: no layer matches {describe_value(item)!r}.")
+
+
+def _chosen(nodes: list[Node], choice: Literal[True] | Sequence[BlockChoice]) -> set[str]:
+    if choice is True:
+        return repeated_blocks(nodes)
+    return {node.name for node in nodes if any(_matches(node, item) for item in choice)}
+
+
+def _with_switches(nodes: list[Node]) -> list[Node]:
+    names = {node.name for node in nodes if quirks.checkpointing_switch(node.module)}
+    return outermost(nodes, names)
+
+
+def _flip_switch(node: Node) -> bool:
+    switch = quirks.checkpointing_switch(node.module)
+    assert switch is not None
+    try:
+        switch()
+    except (AssertionError, NotImplementedError, ValueError):
+        # Some models have the method only to refuse.
+        return False
+    return True
+
+
+def _matches(node: Node, choice: BlockChoice) -> bool:
+    if isinstance(node.module, LISTS):
+        return False
+    if isinstance(choice, type):
+        layer = node.module.layer if isinstance(node.module, ForeignLayer) else node.module
+        return isinstance(layer, choice)
+    # FSDP gives each of its units a class of its own making.
+    return fnmatchcase(node.name, choice) or type(node.module).__name__ in (choice, f"FSDP{choice}")
+
+
+def _recomputed(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(lambda *inner: call(*inner, **kwargs), *args, use_reentrant=False)
+
+    return run
