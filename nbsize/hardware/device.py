@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from nbsize.hardware.allocator_settings import AllocatorSettings
+from nbsize.hardware.family import NVIDIA, PROCESSOR, Family
 
 _KIB, _MIB = 2**10, 2**20
 _HOPPER = (9, 0)
@@ -35,6 +36,7 @@ class Hardware:
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
     #: What NCCL takes for itself, where the card is one of several in a job.
     nccl_bytes: int = field(default=0, compare=False)
+    family: Family = NVIDIA
 
     @property
     def outside_bytes(self) -> int:
@@ -46,6 +48,11 @@ class Hardware:
         return self.capability is not None
 
     @property
+    def is_cuda(self) -> bool:
+        """Whether torch runs it through ``torch.cuda``, with the kernels written for that."""
+        return self.family.device_type == "cuda"
+
+    @property
     def is_ampere_or_later(self) -> bool:
         """From there on a card has bfloat16, TF32 and flash attention."""
         return self.capability is not None and self.capability >= (8, 0)
@@ -53,12 +60,12 @@ class Hardware:
     @property
     def half_dtype(self) -> str:
         """The name of its best half precision."""
-        return "float16" if self.is_gpu and not self.is_ampere_or_later else "bfloat16"
+        return "float16" if self.capability and not self.is_ampere_or_later else "bfloat16"
 
     @property
     def device_type(self) -> str:
         """What torch calls it."""
-        return "cuda" if self.is_gpu else "cpu"
+        return self.family.device_type
 
     @property
     def cublas_workspace_bytes(self) -> int:
@@ -78,6 +85,6 @@ class Hardware:
         return _FASTEST_MEMORY.get(self.capability, 1008) * 10**9 if self.capability else 0
 
 
-CPU = Hardware("cpu")
+CPU = Hardware("cpu", family=PROCESSOR)
 #: Any Ampere card. Its multiprocessors are an A100's, and its context is a round allowance.
 CUDA = Hardware("cuda", capability=(8, 0), context_bytes=768 * _MIB, multiprocessors=108)

@@ -18,7 +18,7 @@ def communicators(mesh_shape: Shape) -> int:
 
 def bytes_per_communicator(hardware: Hardware) -> int:
     """It grows with the bandwidth that NCCL aims for. ``docs/parallel.md`` has the reports."""
-    if not hardware.is_gpu:
+    if not hardware.family.has_nccl:
         return 0
     return _LEAST_BYTES * (2 if hardware.capability in _WITH_NVLINK else 1)
 

@@ -95,7 +95,9 @@ class PhantomBackend(Backend):
         With ``says_cuda`` the twin tells the model that it is on the GPU.
         """
         super().__init__(options, hardware, report)
-        self.recorder = recorder = Recorder(inventory.storages, has_host=hardware.is_gpu)
+        self.recorder = recorder = Recorder(
+            inventory.storages, has_host=hardware.family.has_host_memory
+        )
         self.trace = recorder.trace
         self.rules = rules_for(hardware, self.trace.assume)
         #: After the run, the twin's inventory if it had lazy layers or was spread over ranks.
@@ -108,7 +110,7 @@ class PhantomBackend(Backend):
         self._nodes: list[Node] = []
         self._inventory = inventory
         self._describes_calls = describes_calls
-        self._redirects_cuda = redirects_cuda or hardware.is_gpu
+        self._redirects_cuda = redirects_cuda or hardware.is_cuda
         self._cuda_calls = CudaCalls(recorder, says_cuda=says_cuda)
         self._calls = CallTracker(recorder)
         self._holders = Holders(recorder)
@@ -153,7 +155,7 @@ class PhantomBackend(Backend):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.hardware.is_gpu:
+            if self.hardware.is_cuda:
                 layers = (node.module for node in self._nodes)
                 stack.enter_context(quirks.gpu_kernels(layers, self.hardware, self.trace.assume))
             if self._redirects_cuda:
@@ -331,7 +333,7 @@ class PhantomBackend(Backend):
             )
         self._holders.before_optimizer_step(optimizer)
         choose_implementation(optimizer, self.hardware)
-        if self.hardware.is_gpu and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
+        if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
             self.trace.assume(caveat)
 
     def _input_tensor(self, resize: Resize | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,7 @@ def _loading_peak(inventory: Inventory, options: Options, hardware: Hardware) ->
     quantizing = widening = 0
     if options.quantize is not None:
         loaded = (element_bits(floats) or 32) // 8
-        quantizing = max(packed) * (loaded + (_GPU_BYTES if hardware.is_gpu else _CPU_BYTES))
+        quantizing = max(packed) * (loaded + (_GPU_BYTES if hardware.is_cuda else _CPU_BYTES))
     if options.lora is not None and options.weight_dtype is None:
         widening = _HALF_BYTES * max((item.params or 0 for item in floats), default=0)
     weights = sum(item.nbytes or 0 for layer in inventory.layers for item in weight_tensors(layer))

@@ -30,10 +30,10 @@ class RealBackend(Backend):
         self, options: Options, hardware: Hardware, report: Callable[[str], None], rounds: int
     ) -> None:
         super().__init__(options, hardware, report)
-        self.meter = CudaMeter() if hardware.is_gpu else CpuMeter()
+        self.meter = CudaMeter() if hardware.is_cuda else CpuMeter()
         self._rounds_left = rounds
         #: The caller's current GPU, which the thread of the run does not inherit.
-        self._gpus = [torch.cuda.current_device()] if hardware.is_gpu else []
+        self._gpus = [torch.cuda.current_device()] if hardware.is_cuda else []
         self._is_measuring = False
         self._copy_tensor: Callable[[torch.Tensor], torch.Tensor] = functools.partial(
             real_copy, self.device_type, {}
@@ -47,7 +47,7 @@ class RealBackend(Backend):
 
     def caches(self) -> list[str]:
         """Kernels that are compiled on first use are loaded from these by native code."""
-        if not self.hardware.is_gpu:
+        if not self.hardware.is_cuda:
             return []
         folders = [
             os.path.expanduser(os.getenv(name, path)) for name, path in _KERNEL_CACHES.items()

@@ -190,7 +190,7 @@ def _hardware(options: Options, inventory: Inventory) -> Hardware:
     hardware = options.device or _default_hardware(inventory)
     if options.allocator is None or not options.allocator.text:
         return hardware
-    if not hardware.is_gpu and options.device is None:
+    if not hardware.family.allocator and options.device is None:
         raise ValueError('allocator is a setting of CUDA. Pass device="cuda" or a card as well.')
     return dataclasses.replace(hardware, allocator=options.allocator)
 

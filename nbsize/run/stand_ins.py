@@ -9,7 +9,7 @@ from nbsize.analysis.classify import Footprint
 from nbsize.analysis.weight_columns import weight_tensors
 from nbsize.hardware import nccl
 from nbsize.hardware.card_names import could_lack
-from nbsize.hardware.device import Hardware
+from nbsize.hardware.device import CPU, Hardware
 from nbsize.options.declared import Options
 from nbsize.records.inventory import Inventory, LayerRecord
 from nbsize.records.notes import CPU_BY_DEFAULT, made_up_batch
@@ -61,7 +61,7 @@ def of_device(options: Options, hardware: Hardware) -> Assumptions:
             note = f'The margin allows for the smaller card, unless you say "{hardware.name}".'
             found[note] = less
         return found
-    return {} if hardware.is_gpu or "device" in options.given else {CPU_BY_DEFAULT: PREMISE}
+    return {} if hardware != CPU or "device" in options.given else {CPU_BY_DEFAULT: PREMISE}
 
 
 def of_nccl(hardware: Hardware, inventory: Inventory) -> Assumptions:

@@ -70,7 +70,7 @@ def _in_place(op: Op, tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
     size = group_size(named["process_group"]) if "process_group" in named else 1
     tracer.recorder.has_collectives = True
     _note_reads(tracer, tensors_in(args[:2]))
-    if name in ("allgather", "reduce_scatter") and tracer.hardware.is_gpu:
+    if name in ("allgather", "reduce_scatter") and tracer.hardware.family.has_nccl:
         # Given a list of tensors, NCCL works in one flat copy of them.
         listed = tensors_in(args[0] if name == "allgather" else args[1])
         _hold_for_a_moment(tracer, op.name(), logical_bytes(*listed))
@@ -184,7 +184,7 @@ def _copy_out(tracer: "Tracer", named: Arguments) -> None:
 def _chunk_cat(tracer: "Tracer", named: Arguments) -> None:
     """CUDA has one kernel for this. Elsewhere each gradient that does not divide is padded."""
     tensors, count = named["tensors"], named["num_chunks"]
-    if not (tracer.hardware.is_gpu and all(item.is_contiguous() for item in tensors)):
+    if not (tracer.hardware.is_cuda and all(item.is_contiguous() for item in tensors)):
         padded = sum(
             round_up(len(item), count) * math.prod(item.shape[1:]) * item.element_size()
             for item in tensors

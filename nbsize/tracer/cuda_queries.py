@@ -75,7 +75,7 @@ class _Idle:
 def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Iterator[None]:
     def answer(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         caller = first_outside(sys._getframe())
-        if name == EMPTY_CACHE and hardware.is_gpu:
+        if name == EMPTY_CACHE and hardware.is_cuda:
             recorder.op(EMPTY_CACHE)
         if name in _IGNORED:
             return None
@@ -104,7 +104,7 @@ def answering(hardware: Hardware, recorder: Recorder, calls: CudaCalls) -> Itera
     misled: set[Any] = set()
     with ExitStack() as stack:
         stack.callback(forget)
-        if hardware.is_gpu:
+        if hardware.is_cuda:
             stack.enter_context(as_on_a_gpu(recorder.trace))
         for name in {*_WITHOUT_GPU, *_IGNORED, "get_rng_state", *of_card}:
             for owner in _NAMESPACES:

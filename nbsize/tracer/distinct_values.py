@@ -35,7 +35,7 @@ def unique(op: Op, tracer: Tracer, *args: Any, **kwargs: Any) -> tuple[Tensor, .
             results = _all_distinct(named)[: len(torch_internals.result_types(op))]
         tracer.recorder.op(op.name())
         tracer.working_memory.add_to_last_op(op, results, args, kwargs)
-    if not tracer.hardware.is_gpu or named.get("dim") is not None:
+    if not tracer.hardware.is_cuda or named.get("dim") is not None:
         return results
     with tracer:
         return tuple(_in_room_for(named["self"].numel(), item) for item in results)

@@ -82,9 +82,8 @@ def _lift_fresh(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, Phantom) or not is_dense(tensor):
         return tensor
     real = tensor.untyped_storage()
-    is_gpu = tracer.hardware.is_gpu
     # `from_numpy` announces itself too, though its memory is NumPy's.
-    if not is_gpu and not real.resizable():
+    if not recorder.spaces.has_host and not real.resizable():
         borrowed = recorder.adopt(tensor)
         record_of(borrowed).unregistered_bytes = 0
         return borrowed

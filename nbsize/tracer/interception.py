@@ -55,7 +55,7 @@ def _intercept(name: str, proceed: Redispatch, *args: Any, **kwargs: Any) -> Any
         args = (*args[:position], _real(args[position]), *args[position + 1 :])
     tracer = _active.get()
     interceptor = _REWRITTEN.get(name) or tracer.rules.interceptors.get(name)
-    if name in CPU_INTERCEPTORS and not tracer.hardware.is_gpu:
+    if name in CPU_INTERCEPTORS and tracer.hardware.family.kernels == "cpu":
         interceptor = functools.partial(CPU_INTERCEPTORS[name], tracer)
     if caveat := tracer.rules.caveat(f"aten::{name}"):
         tracer.recorder.trace.assume(caveat)

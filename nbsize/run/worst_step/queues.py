@@ -30,8 +30,6 @@ _MOST_PROBES = 64
 _LONGEST_PERIOD = 100_000
 #: Past this many rounds, the items of a full queue share one allocation.
 _MOST_SEPARATE_ROUNDS = 256
-#: CUDA's allocator rounds every tensor up to a multiple of this.
-_GPU_GRANULE = 512
 
 
 def find_capacities(
@@ -117,7 +115,7 @@ class Filler:
     """Keeps the queues full."""
 
     def __init__(self, run: Run, queues: list[Queue], capacities: Capacities) -> None:
-        self._granule = _GPU_GRANULE if run.backend.hardware.is_gpu else 1
+        self._granule = run.backend.hardware.family.block_bytes
         self._capacities = {
             queue: capacities[queue.variable.path]
             for queue in queues

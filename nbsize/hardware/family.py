@@ -1,0 +1,49 @@
+"""The kinds of device. Code that differs between them asks the family, never the device's name."""
+
+from dataclasses import dataclass
+
+from nbsize.hardware.capacity import Replays
+
+
+@dataclass(frozen=True)
+class Family:
+    """What all devices of one kind have in common."""
+
+    #: It is also the key of this family's margins in ``analysis/margin.py``.
+    name: str
+    #: What torch calls such a device. With ``"cuda"``, the traced code gets ``torch.cuda``.
+    device_type: str
+    #: The folder of ``tracer/kernels`` that has its kernel rules.
+    kernels: str
+    #: Replays allocations in its caching allocator. None if memory is given back as it is freed.
+    allocator: type[Replays] | None
+    #: Its allocator rounds each request up to a multiple of this many bytes.
+    block_bytes: int
+    #: Whether the CPU's memory is apart from its own, so that tensors can be offloaded there.
+    has_host_memory: bool
+    #: Whether torch's optimizers update all parameters at once by default (``foreach=True``).
+    steps_by_foreach: bool
+    #: Whether several such devices talk through NCCL, which takes memory of its own.
+    has_nccl: bool
+
+
+PROCESSOR = Family(
+    name="cpu",
+    device_type="cpu",
+    kernels="cpu",
+    allocator=None,
+    block_bytes=1,
+    has_host_memory=False,
+    steps_by_foreach=False,
+    has_nccl=False,
+)
+NVIDIA = Family(
+    name="nvidia",
+    device_type="cuda",
+    kernels="cuda",
+    allocator=Replays,
+    block_bytes=512,
+    has_host_memory=True,
+    steps_by_foreach=True,
+    has_nccl=True,
+)
