@@ -20,7 +20,7 @@ class Budget:
         elif options.device is not None and options.device.memory_bytes is not None:
             self._asked = options.device.memory_bytes
         else:
-            raise TypeError('Pass a budget, such as memory="24GiB", or a card, as in device="T4".')
+            raise TypeError('Pass a budget, such as memory="24GiB", or a GPU, as in device="T4".')
         self.nbytes = within_card(self._asked, options.device)
         self._context = None if cuda_context is None else parse_bytes(cuda_context, "cuda_context")
 

@@ -77,15 +77,15 @@ def longest_input(
             raise _Fails(length, str(error)) from None
         # A prompt that is too short for its image is sized without one. A lone token has no mask.
         if missing := trials.keywords[start] - trials.keywords[length] - {"attention_mask"}:
-            raise _Fails(length, f"It is too short for {', '.join(sorted(missing))}.")
+            raise _Fails(length, f"The prompt is too short for {', '.join(sorted(missing))}.")
         return demand
 
     declared = longest_prompt(model, options.generate)
     ceiling = declared or _LONGEST
     why = (
-        "Its config, or the generate option, allows no more"
+        "The model's config, or the generate option, allows no longer input"
         if declared
-        else "nbsize tried no longer one"
+        else "nbsize did not try a longer input"
     )
     shortest = min(start, ceiling)
     if budget.load(trials.demand(shortest)) > budget.nbytes:
@@ -100,12 +100,13 @@ def longest_input(
             if ceiling == start and start > 1 and not _runs(trace, start - 1):
                 raise TraceError(
                     f"The model runs on these inputs only while dimension "
-                    f"{length_dim(options.batch_dim)} is {start:,}, so that is no length, or "
-                    f"something else of that size was stretched with it. {failure.cause}"
+                    f"{length_dim(options.batch_dim)} is {start:,}. Either that dimension is not "
+                    "a sequence length, or nbsize resized another dimension of the same size "
+                    f"along with it. {failure.cause}"
                 ) from None
             why = f"The model fails on {failure.length:,}: {failure.cause.rstrip('.')}"
         else:
-            remark = f"The limit of {answer:,} is the model's own, and not the memory's. {why}."
+            remark = f"The limit of {answer:,} is the model's own, not a limit of memory. {why}."
             return answer, [remark] if answer == ceiling else []
 
 

@@ -29,7 +29,7 @@ def ways_on_more_gpus(now: Situation) -> Iterator[Way]:
             yield _split_further(layout)
     else:
         if now.trains and layout.fsdp and layout.fsdp == layout.ranks and not now.options.offload:
-            words = "keep the shards and the optimizer in host memory"
+            words = "offload the weights, gradients and optimizer state to CPU memory"
             code = _sharding_code(now, offloads=True)(layout.fsdp)
             yield Way("offload", "none", fixed(words, {"offload": True}, code), lowers_floor=True)
         yield _sharded(now, layout)
@@ -70,13 +70,13 @@ def _sharded(now: Situation, layout: Parallelism) -> Way:
         options: dict[str, Any] = {"parallel": f"fsdp={gpus}"}
         whole = now.batch_size * has_now
         each = max(math.ceil(whole / gpus), min(now.batch_size, 2 if now.normalizes_batches else 1))
-        words = f"shard over {gpus} GPUs (FSDP2), with a batch of {each} on each"
+        words = f"shard the model over {gpus} GPUs (FSDP2) with a batch of {each} on each"
         code = code_for(gpus)
         if each != now.batch_size:
             options["batch_size"] = each
             code += f"\n{snippets.batch_size(each)}"
         if each * gpus != whole:
-            words += f" ({each * gpus} in all)"
+            words += f" ({each * gpus} in total)"
         return Change(words, options, code, shards=gpus)
 
     # FSDP's mixed precision takes the place of autocast, which keeps more ops in float32.

@@ -19,7 +19,10 @@ from nbsize.records.errors import TraceError, as_cause
 from nbsize.run.session import Session
 from nbsize.run.sizing import Sizing
 
-_WHOLE_BATCH = "The margin has the rest of the batch, which waits in the same memory."
+_WHOLE_BATCH = (
+    "On a CPU the whole batch stays in memory while each part of it runs, so the margin includes "
+    "the other parts."
+)
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ class Outcomes:
         try:
             sizing = self._session.size(parse_for_one_pass({**self._given, **changes}))
             if sizing.leaks:
-                raise TraceError("Each step then leaves memory behind.")
+                raise TraceError("With these options, each step leaks memory.")
             outcome = Outcome.of(sizing, self._budget, self._blocks, self.as_it_is.demand)
         except (TraceError, ValueError, ImportError) as error:
             self.failures[key] = as_cause(error)

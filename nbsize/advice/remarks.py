@@ -17,9 +17,10 @@ def side_effects(now: Situation, plan: Plan, outcome: Outcome, as_it_is: Outcome
     kinds = {way.kind for way in plan}
     if is_less_work(plan, outcome, as_it_is):
         yield (
-            "A smaller batch takes less work for each sample, so the samples affect one another. "
-            f"If dimension {now.options.batch_dim} is the sequence, as it is without "
-            "batch_first=True, pass batch_dim."
+            "A smaller batch took fewer FLOPs per sample. The samples therefore affect one "
+            "another, and splitting the batch changes the result. If dimension "
+            f"{now.options.batch_dim} is really the sequence, as it is without batch_first=True, "
+            "pass batch_dim."
         )
     if not now.trains:
         return
@@ -27,13 +28,14 @@ def side_effects(now: Situation, plan: Plan, outcome: Outcome, as_it_is: Outcome
     is_own_loss = callable(loss) and not chunked_loss.is_plain_cross_entropy(loss)
     if (is_own_loss or now.options.step is not None) and kinds & {"batch", "gpus"}:
         yield (
-            "A smaller batch leaves the result as it is only if the loss treats each sample alone, "
-            "as a contrastive one does not. Check what the code takes the loss to be a mean over."
+            "Splitting the batch gives the same gradients only if your loss treats each sample "
+            "separately. A contrastive loss, for example, does not. The suggested code also "
+            "assumes that the loss is a mean, so check that it averages over what yours does."
         )
     if "gpus" in kinds and _samples_in_all(now, plan) > _samples_in_all(now, {}):
         yield (
-            "The batch does not divide among the GPUs, so it grows in all. To train as you do now, "
-            "accumulate fewer steps, or give some ranks the same samples."
+            "The batch does not divide evenly among the GPUs, so the total batch size grows. To "
+            "keep it the same, use fewer accumulation steps, or give some ranks the same samples."
         )
     if "checkpointing" in kinds and now.normalizes_batches:
         yield "A checkpointed batch norm updates its running statistics twice in each step."
@@ -55,22 +57,23 @@ def not_tried(
 ) -> Iterator[str]:
     if now.traced.steps_itself:
         yield (
-            "The step calls backward itself, so accumulation, autocast and another optimizer were "
-            "not tried. Write one into the step, and size it again."
+            "Your step calls backward itself, so nbsize could not try gradient accumulation, "
+            "autocast or another optimizer. To try one, add it to your step and size that."
         )
     if now.is_spread_already:
         yield (
-            "The model is wrapped already, so more GPUs, offload and LoRA were not tried. For "
-            "those, pass it unwrapped, with parallel=."
+            "The model is distributed already, so nbsize did not try more GPUs, CPU offload or "
+            "LoRA. To try them, pass the unwrapped model and describe its layout with parallel=."
         )
     is_offered = now.options.loss_chunks or any(way.kind == "loss" for way in ways)
     if now.trains and not is_offered and has_large_softmax(as_it_is):
         yield (
-            "The loss keeps a large softmax, but computing it in chunks was not tried. That takes "
-            'loss="cross_entropy" or a plain nn.CrossEntropyLoss.'
+            "The loss keeps a large softmax in memory. Computing it in chunks would save some, "
+            'but nbsize can try that only with loss="cross_entropy" or an nn.CrossEntropyLoss '
+            "with default settings."
         )
     if missing := absent("bitsandbytes", *(["peft"] if now.trains else [])):
-        yield f"The ways that need {' or '.join(missing)} were not tried. Install it."
+        yield f"Some changes were not tried. To include them, install {' and '.join(missing)}."
     by_cause = {cause: options for options, cause in reversed(list(failures.items()))}
     for cause, options in list(by_cause.items())[:_MOST_FAILURES]:
-        yield f"Could not try {options}. {cause}"
+        yield f"nbsize could not try the options {options}. {cause}"

@@ -18,22 +18,27 @@ import torch
 {_OWN_SETTINGS}
 optimizer = bitsandbytes.optim.AdamW8bit({_TRAINED})
 manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
-for module in model.modules():  # embeddings keep 32 bits, as they do under Trainer
+for module in model.modules():  # keep 32-bit state for embeddings, as Hugging Face's Trainer does
     if isinstance(module, torch.nn.Embedding):
         manager.register_module_override(module, "weight", {{"optim_bits": 32}})"""
 WITHOUT_MIXED_PRECISION = (
     "# Switch off mixed precision: autocast, a GradScaler and FSDP's mp_policy."
 )
-ADAPTERS_IN_HALF = "# Pass autocast_adapter_dtype=False to get_peft_model, or adapters are float32."
+ADAPTERS_IN_HALF = (
+    "# Pass autocast_adapter_dtype=False to get_peft_model. Otherwise the adapters are float32."
+)
 UNPADDED = (
-    "# A single text is sized without a mask, which would take more memory. In compute_loss, cut\n"
-    "# off its padding, or pad on the right and pass a decoder no attention_mask."
+    "# The figures assume that a batch of one text has no padding, since a padding mask takes\n"
+    "# more memory. In compute_loss, strip the padding. For a decoder, you can instead pad on the\n"
+    "# right and leave out attention_mask."
 )
 #: By what a loss is a mean over, how many of those a batch has.
 _COUNTS = {
     "samples": "return tensors[0].shape[{dim}]",
-    "labels": "return (tensors[-1] != -100).sum()  # pass the labels last",
-    "next tokens": "return (tensors[-1][..., 1:] != -100).sum()  # pass the labels last",
+    "labels": "return (tensors[-1] != -100).sum()  # the last tensor must be the labels",
+    "next tokens": (
+        "return (tensors[-1][..., 1:] != -100).sum()  # the last tensor must be the labels"
+    ),
 }
 
 _CROSS_ENTROPY = """
@@ -41,7 +46,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-def cross_entropy(logits, labels):  # in place of F.cross_entropy
+def cross_entropy(logits, labels):  # call this instead of F.cross_entropy
     def summed(logits, labels):
         return F.cross_entropy(logits.float(), labels, reduction="sum")
     pairs = zip(logits.chunk({chunks}), labels.chunk({chunks}))
@@ -77,14 +82,15 @@ def allocator(settings: str) -> str:
     return _text(f"""
         import os
         # This needs Linux. On Windows torch ignores expandable_segments.
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}  # before anything uses the GPU
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}  # set it before the GPU is first used
     """)
 
 
 def optimizer_kernel(*, fused: bool) -> str:
     settings = "fused=True, foreach=False" if fused else "foreach=False"
     return _text(f"""
-        for group in optimizer.param_groups:  # before its first step, or as arguments to build it
+        # Run this before the first step, or pass the same settings when you build the optimizer.
+        for group in optimizer.param_groups:
             group.update({settings})
     """)
 
@@ -102,15 +108,16 @@ def accumulation(size: int, dim: int, mean_over: str | None) -> str:
     """``mean_over`` is None for a loss that is a sum."""
     along = f", dim={dim}" if dim else ""
     loop = _text(f"""
-        def accumulate(compute_loss, *batch):  # in place of compute_loss(*batch).backward()
-            device = next(model.parameters()).device  # leave the whole batch on the host
+        # Call this instead of compute_loss(*batch).backward(), and leave the batch on the CPU.
+        def accumulate(compute_loss, *batch):
+            device = next(model.parameters()).device
             for part in zip(*(tensor.split({size}{along}) for tensor in batch)):
                 part = [tensor.to(device) for tensor in part]
     """)
     if mean_over is None:
         return f"{loop}\n        compute_loss(*part).backward()"
     return (
-        f"def count(tensors):  # the loss is a mean over these\n"
+        f"def count(tensors):  # how many {mean_over} the loss averages over\n"
         f"    {_COUNTS[mean_over].format(dim=dim)}\n\n{loop}\n"
         "        if count(part):\n"
         "            (compute_loss(*part) * count(part) / count(batch)).backward()"
@@ -118,7 +125,7 @@ def accumulation(size: int, dim: int, mean_over: str | None) -> str:
 
 
 def batch_size(size: int) -> str:
-    return f"batch_size = {size}  # for your DataLoader, or as many as you pass at once"
+    return f"batch_size = {size}  # pass it to your DataLoader, or wherever you make batches"
 
 
 def own_checkpointing(switch: str) -> str:
@@ -153,7 +160,7 @@ def autocast(device_type: str, dtype: str) -> str:
     code = _text(f"""
         import torch
         model.forward = torch.autocast({device_type!r}, torch.{dtype})(model.forward)
-        # A loss outside the model belongs under it too, so that it is computed in float32:
+        # If you compute the loss outside the model, use autocast there too, so it runs in float32:
         # with torch.autocast({device_type!r}, torch.{dtype}): loss = ...
     """)
     scaler = "\nscaler = torch.amp.GradScaler()  # scale the loss and step the optimizer with it"
@@ -200,7 +207,7 @@ def quantized(scheme: str, dtype: str, compute_dtype: str) -> str:
 
 def quantized_training(switch: str | None, *, widens: bool) -> str:
     """``switch`` turns on the checkpointing that the model had before it was loaded again."""
-    lines = ["model.train()  # it is loaded in eval mode, which switches off checkpointing"]
+    lines = ["model.train()  # from_pretrained sets eval mode, which disables checkpointing"]
     if switch:
         lines.append(f"model.{switch}()")
     if widens:
@@ -214,18 +221,18 @@ def quantized_training(switch: str | None, *, widens: bool) -> str:
 def _reloaded(settings: str) -> str:
     """The config carries the model's attention, its number of labels and its other settings."""
     return _text(f"""
-        model = type(model).from_pretrained(  # where you load it now
+        model = type(model).from_pretrained(  # replaces your current from_pretrained call
             model.name_or_path, config=model.config, {settings}
         )
     """)
 
 
 def shorter(length: int) -> str:
-    return f"max_length = {length}  # truncate your inputs to it, or split them"
+    return f"max_length = {length}  # truncate or split your inputs to this length"
 
 
 def fewer_tokens(count: int) -> str:
-    return f"max_new_tokens = {count}  # for generate()"
+    return f"max_new_tokens = {count}  # pass it to generate()"
 
 
 def _launch(gpus: int, group: int = 1) -> str:
@@ -259,11 +266,11 @@ def fully_sharded(
         settings += ", offload_policy=fsdp.CPUOffloadPolicy()"
     if has_scalars:
         lines.append(
-            "scalars = {p for p in model.parameters() if not p.dim()}  # FSDP refuses them"
+            "scalars = {p for p in model.parameters() if not p.dim()}  # FSDP cannot shard scalars"
         )
         lines.append("# Average their gradients over the ranks yourself.")
         settings += ", ignored_params=scalars"
-    remark = "build the optimizer after this" + (", and drop autocast" if mixed else "")
+    remark = "build the optimizer after this" + (", and remove autocast" if mixed else "")
     lines += [
         f"blocks = [model.get_submodule(name) for name in {_listed(units)}]",
         f"for module in [*blocks, model]:  # {remark}",

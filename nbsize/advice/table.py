@@ -22,7 +22,7 @@ def row_of(plan: Plan, outcome: Outcome, as_it_is: Outcome) -> Row:
     demand, verdict = outcome.demand, outcome.verdict
     words = _sentence([change.words for change in changes])
     if any(way.kind == "offload" for way in plan):
-        words += f", which takes {format_bytes(demand.host_bytes)} there for each rank"
+        words += f" (each rank then needs {format_bytes(demand.host_bytes)} of CPU memory)"
     if not verdict.fits:
         lead = "Not sure to fit" if outcome.fits else "Nothing fits. The nearest miss"
         words = f"{lead}: {words or 'as it is'}"

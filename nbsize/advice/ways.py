@@ -75,7 +75,11 @@ def _expandable(now: Situation) -> Iterator[Way]:
     if now.hardware.is_gpu and not settings.is_expandable and sys.platform != "win32":
         others = re.sub(r"expandable_segments\s*:\s*\w+,?", "", settings.text).strip(" ,")
         text = ",".join(filter(None, (others, "expandable_segments:True")))
-        change = fixed("use expandable segments", {"allocator": text}, snippets.allocator(text))
+        change = fixed(
+            "turn on the allocator's expandable segments",
+            {"allocator": text},
+            snippets.allocator(text),
+        )
         yield Way("allocator", "none", change, lambda item: item.shortfall <= 0)
 
 
@@ -99,7 +103,9 @@ def _optimizer_kernel(now: Situation) -> Iterator[Way]:
         change = fixed("use the optimizer's fused kernel", {"optimizer_kernel": "fused"}, code)
     elif used & _STEP_ALL_AT_ONCE:
         code = snippets.optimizer_kernel(fused=False)
-        change = fixed("step one tensor at a time", {"optimizer_kernel": "per_tensor"}, code)
+        change = fixed(
+            "run the optimizer with foreach=False", {"optimizer_kernel": "per_tensor"}, code
+        )
     else:
         return
     yield Way(
@@ -147,9 +153,11 @@ def _smaller_batch(now: Situation) -> Iterator[Way]:
         if parts == 1:
             return Change("", {}, "")
         if not accumulates:
-            return Change(f"use batches of {part}", {"batch_size": part}, snippets.batch_size(part))
+            return Change(
+                f"reduce the batch size to {part}", {"batch_size": part}, snippets.batch_size(part)
+            )
         steps = parts * now.options.accumulation_steps
-        words = f"accumulate {steps} batches of {part}"
+        words = f"accumulate gradients over {steps} batches of {part}"
         code = snippets.accumulation(part, now.options.batch_dim, now.loss_is_mean_over)
         if part == 1 and now.has_made_up_padding:
             words, code = f"{words} without padding", f"{snippets.UNPADDED}\n{code}"
@@ -183,12 +191,14 @@ def _checkpointing(now: Situation) -> Iterator[Way]:
         # The first blocks, since their activations are alive for longest.
         some = names[: len(names) + 1 - size]
         if size == 1 and switch and not chosen:
-            words = f"checkpoint all {len(names)} blocks"
+            words = f"checkpoint the activations of all {len(names)} blocks"
             return Change(words, {"checkpointing": True}, snippets.own_checkpointing(switch), some)
         patterns = [*(chosen or ()), *map(glob.escape, some)]
         code = snippets.checkpointing(some, has_cache=has_cache)
         count = f"all {len(names)}" if size == 1 else f"{len(some)} of the {len(names)}"
-        return Change(f"checkpoint {count} blocks", {"checkpointing": patterns}, code, some)
+        return Change(
+            f"checkpoint the activations of {count} blocks", {"checkpointing": patterns}, code, some
+        )
 
     if names:
         yield Way("checkpointing", "none", change, _outside_the_optimizer, len(names))
@@ -203,7 +213,9 @@ def _mixed_precision(now: Situation) -> Iterator[Way]:
     if (is_set and now.options.precision != "32-true") or now.traced.steps_itself or uses_fsdp:
         return
     code = snippets.autocast(now.hardware.device_type, now.hardware.half_dtype)
-    change = fixed(f"use mixed {now.hardware.half_dtype}", half_precision(now, "mixed"), code)
+    change = fixed(
+        f"use {now.hardware.half_dtype} mixed precision", half_precision(now, "mixed"), code
+    )
     yield Way(
         "precision",
         "numerics",
@@ -253,7 +265,7 @@ def _shorter(now: Situation) -> Iterator[Way]:
         if example.origin:
             options = {"input_size": [now.batch_size, shorter]}
         return Change(
-            f"cut the inputs to a length of {shorter:,}", options, snippets.shorter(shorter)
+            f"reduce the sequence length to {shorter:,}", options, snippets.shorter(shorter)
         )
 
     yield Way("length", "training", change, _input_matters, _STEPS - 1)
@@ -269,7 +281,7 @@ def _fewer_tokens(now: Situation) -> Iterator[Way]:
     def change(size: int, earlier: Mapping[str, Any]) -> Change:
         fewer = count * size // _STEPS
         options = {"generate": settings | {"max_new_tokens": fewer}}
-        return Change(f"generate {fewer:,} tokens", options, snippets.fewer_tokens(fewer))
+        return Change(f"generate only {fewer:,} tokens", options, snippets.fewer_tokens(fewer))
 
     if is_plain and count >= 2 * _STEPS:
         yield Way("tokens", "training", change, lambda item: item.phase == "decode", _STEPS - 1)

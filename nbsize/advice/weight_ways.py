@@ -49,7 +49,7 @@ def half_weights(now: Situation) -> Iterator[Way]:
     # Weights in float16 lose small updates, so it is no way to train.
     is_usable = half == "bfloat16" or not now.trains
     if now.weight_dtype == torch.float32 and is_usable and not refuses_casts:
-        change = fixed(f"keep the weights in {half}", half_precision(now, "true"), code)
+        change = fixed(f"cast the weights to {half}", half_precision(now, "true"), code)
         yield Way(
             "precision",
             "numerics",
@@ -98,7 +98,7 @@ def _quantize(now: Situation, scheme: str, words: str) -> Any:
 
 def quantized(now: Situation) -> Iterator[Way]:
     for scheme in ("int8", "nf4") if _can_quantize(now) else ():
-        change = _quantize(now, scheme, f"load the linear layers as {scheme}")
+        change = _quantize(now, scheme, f"quantize the linear layers to {scheme}")
         yield Way("quantize", "numerics", change, lowers_floor=True)
 
 
@@ -116,7 +116,7 @@ def adapters(now: Situation) -> Iterator[Way]:
             is_half = _options_under(now, planned).weight_dtype in HALF
             return snippets.lora(_LORA_RANK, config.exclude_modules, is_half=is_half)
 
-        change = fixed(f"train LoRA adapters of rank {_LORA_RANK}", {"lora": _LORA_RANK}, code)
+        change = fixed(f"train only LoRA adapters of rank {_LORA_RANK}", {"lora": _LORA_RANK}, code)
         lora = Way(
             "lora",
             "training",
@@ -126,7 +126,7 @@ def adapters(now: Situation) -> Iterator[Way]:
         )
         yield lora
     if _can_quantize(now):
-        change = _quantize(now, "nf4", "load the frozen weights as nf4 (QLoRA)")
+        change = _quantize(now, "nf4", "quantize the frozen weights to nf4 (QLoRA)")
         yield Way(
             "quantize", "training" if lora else "numerics", change, lowers_floor=True, needs=lora
         )

@@ -23,7 +23,7 @@ def padding_mask(shape: Shape, *, on_left: bool, way_out: str) -> InputSpec:
         return InputSpec(shape, torch.long, 1)
     edge = 0 if on_left else -1
     remark = (
-        "The texts are taken to differ in length, so attention_mask has padding, which can take "
-        f"more memory. For texts of one length, {way_out}."
+        "The texts are assumed to differ in length, so attention_mask has padding, which can take "
+        f"more memory. If yours all have the same length, {way_out}."
     )
     return InputSpec(shape, torch.long, 1, ((edge, 0),), remark)

@@ -19,7 +19,9 @@ from nbsize.options.declared import Options
 from nbsize.readers.source import Source
 from nbsize.twin.copying import sharing_tensors
 
-_FIRST_BATCH = "The DataLoader stands for its first batch. A longer or larger one needs more."
+_FIRST_BATCH = (
+    "Only the DataLoader's first batch was sized. A longer or larger batch needs more memory."
+)
 
 
 @dataclass(frozen=True)

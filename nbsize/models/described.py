@@ -57,14 +57,14 @@ class ConfigSource(Source):
     def assumptions(self, options: Options) -> Remarks:
         remarks = dict(self._built.remarks)
         if self._built.quantization and "quantize" in options.given:
-            remarks["quantize takes the place of the config's quantization_config."] = 0
+            remarks["Your quantize option replaces the config's quantization_config."] = 0
         elif "quantize" in self._defaults:
-            remarks["quantize is the config's quantization_config."] = 0
+            remarks["The model is quantized as the config's quantization_config says."] = 0
         else:
             remarks |= _left_unquantized(self._built, "The config")
         if self._built.adapter:
-            relation = "takes the place of" if "lora" in options.given else "is"
-            remarks[f"lora {relation} the adapter of {self._built.adapter[0]}."] = 0
+            lead = "Your lora takes the place of" if "lora" in options.given else "The model has"
+            remarks[f"{lead} the adapter of {self._built.adapter[0]}."] = 0
         if options.step is not None and options.mode in ("both", "train"):
             remarks["The step gets the model in train mode."] = 0
         return remarks

@@ -26,8 +26,8 @@ from nbsize.records.trace import Multiple
 _NOT_CALLED = ("safety_checker", "watermarker")
 _ADVICE = "Size one of its components, or pass step= to say how they are used."
 _IN_TURN = (
-    "Each component is called once, in turn, on its usual input. Classifier-free guidance, which "
-    "may double the denoiser's batch, is left out, and so are offloading and tiling."
+    "Each component is called once, in turn, on a typical input. The figures leave out offloading, "
+    "tiling and classifier-free guidance, which may double the denoiser's batch."
 )
 
 

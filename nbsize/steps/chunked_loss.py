@@ -15,8 +15,8 @@ from nbsize.libraries.transformers.pretrained import pretrained_parts
 
 _IGNORED = -100
 NO_EFFECT = (
-    'loss_chunks had no effect. It takes loss="cross_entropy", a plain nn.CrossEntropyLoss, or the '
-    "own loss of a Hugging Face causal language model."
+    'loss_chunks had no effect. It applies only to loss="cross_entropy", an nn.CrossEntropyLoss '
+    "with default settings, and the built-in loss of a Hugging Face causal language model."
 )
 
 

@@ -22,8 +22,8 @@ from nbsize.steps.recomputation import recompute_blocks
 from nbsize.steps.workload import Run, Workload
 
 PLAIN_LOOP = (
-    "The step is a plain loop, which takes more than the step of transformers' Trainer. Trainer "
-    "drops the output before backward, turns the cache off and uses fused AdamW."
+    "nbsize sized a plain training loop. The Trainer of transformers needs less memory, because "
+    "it frees the output before backward, turns the KV cache off and uses fused AdamW."
 )
 
 

@@ -37,13 +37,16 @@ _FRAGMENTATION = 0.05
 
 SKIPPED = "Only the prompt and the last token were traced, since memory only grows between them."
 STALE_SEGMENTS = (
-    "reserved_bytes is unknown: a growing cache leaves old segments behind until the card is full. "
-    "They are given back when needed, and expandable segments prevent it."
+    "reserved_bytes is unknown: as the KV cache grows, the CUDA allocator keeps its old segments "
+    "until the GPU is full. It releases them when it needs room. Expandable segments avoid this."
 )
-UNCOMPILED_CACHE = "transformers would compile the steps of a static cache, which is not modelled."
+UNCOMPILED_CACHE = (
+    "With a static cache, transformers compiles the decoding steps. nbsize sized them uncompiled."
+)
 ENDED_EARLY = (
-    "generate() ran no layer more than {:,} times for {:,} tokens, so it may have stopped early. "
-    "Pass the keyword that keeps it going, such as an end-of-text token of None."
+    "generate() may have stopped early: no layer ran more than {:,} times, although {:,} tokens "
+    "were asked for. In generate=, pass the keyword that keeps this model going, such as an "
+    "end-of-text token of None."
 )
 
 

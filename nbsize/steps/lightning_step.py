@@ -47,7 +47,7 @@ def _prepare(run: Run) -> None:
                 2 * bytes_to_train(run.twin.parameters()),
             )
         if not state.updater.optimizers:
-            run.backend.assume(f"configure_optimizers {why}, so AdamW stands in.", could_add)
+            run.backend.assume(f"configure_optimizers {why}, so nbsize assumed AdamW.", could_add)
     loop.start(state.updater.optimizers)
 
 

@@ -32,7 +32,7 @@ class Loss:
         if choice is None and target is not None:
             is_classes = isinstance(target, torch.Tensor) and not target.is_floating_point()
             choice = "cross_entropy" if is_classes else "mse"
-            backend.assume(f"The loss is taken to be {choice}, from the target's dtype.")
+            backend.assume(f"The loss is assumed to be {choice}, because of the target's dtype.")
         if backend.options.loss_chunks and is_plain_cross_entropy(choice):
             choice = "cross_entropy"
         if choice is None:
@@ -124,7 +124,9 @@ def _compare(name: str, scores: torch.Tensor, target: Any, backend: Backend) -> 
 
 
 def _describe(name: str, target: torch.Tensor) -> str:
-    return f"{name} against a made-up target, {dtype_name(target.dtype)} {shape_text(target.shape)}"
+    return (
+        f"{name} against a generated target, {dtype_name(target.dtype)} {shape_text(target.shape)}"
+    )
 
 
 def _total(terms: Iterable[torch.Tensor]) -> torch.Tensor | None:
@@ -162,8 +164,8 @@ def _given_loss(output: Any, compute: Callable[[], Any]) -> torch.Tensor:
         shapes = [tuple(tensor.shape) for tensor in results_in(output)]
         raise ValueError(
             f"loss failed on an output with shapes {shapes}: {one_line(error)} "
-            "(It is called as loss(output), or with target= as loss(output, target). A target "
-            "that is passed that way follows the batch size.)"
+            "(It is called as loss(output), or as loss(output, target) if you pass target=. Only a "
+            "target passed with target= is resized to the batch size.)"
         ) from error
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = (

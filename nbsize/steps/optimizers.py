@@ -57,10 +57,10 @@ def build_optimizers(choice: Any, model: nn.Module, assume: Assume) -> list[opti
 
 def use_kernel(optimizer: optim.Optimizer, kernel: str, assume: Callable[[str], None]) -> None:
     """The ``optimizer_kernel`` option."""
-    setting = "fused" if kernel == "fused" else "foreach"
+    name, setting = type(optimizer).__name__, "fused" if kernel == "fused" else "foreach"
     for group in optimizer.param_groups:
         if setting not in group:
-            assume(f"optimizer_kernel had no effect: {type(optimizer).__name__} has no {setting}.")
+            assume(f"optimizer_kernel had no effect: {name} has no {setting} setting.")
             continue
         group["foreach"] = kernel == "foreach"
         if "fused" in group:
@@ -120,7 +120,7 @@ def _construct(factory: Callable[..., Any], parameters: list[nn.Parameter]) -> o
     except Exception as error:
         raise ValueError(
             f"optimizer could not be built from the parameters: {one_line(error)} "
-            "(For arguments, pass lambda params: Optimizer(params, ...).)"
+            "(If it needs arguments, pass optimizer=lambda params: Optimizer(params, ...).)"
         ) from error
     if not isinstance(optimizer, optim.Optimizer):
         raise TypeError(f"optimizer must return an Optimizer, got {type(optimizer).__name__}.")

@@ -140,7 +140,8 @@ def _train(run: Run) -> None:
 
     if not loop.periods.repeat(call, run.optimizers, run):
         run.backend.assume(
-            "The step calls backward but no torch.optim optimizer, so none is included.",
+            "The step calls backward but no torch.optim optimizer, so the figures include no "
+            "optimizer state.",
             _COPIES_IN_ADAMW * bytes_to_train(item for _, item in owned_parameters(run.nodes)),
         )
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from nbsize.records.errors import CannotTrain
 
-REGROUPED = "Your optimizer is given the adapters in place of the parameters that are now frozen."
+REGROUPED = "In nbsize's copy of your optimizer, the adapters replace the frozen parameters."
 
 
 def regroup(optimizers: list[Optimizer], twin: nn.Module, assume: Callable[[str], None]) -> None:

@@ -193,7 +193,7 @@ def test_a_kernel_that_was_asked_for_is_replaced_and_a_larger_batch_is_told():
     given = {"input_size": (1, 2048), "device": "H100", "optimizer_kernel": "foreach"}
     advice = nbsize.advise(model, memory=5500 * MIB, **given)
     assert changes(advice)[0] == {"optimizer_kernel": "fused"}
-    assert says(advice, "it grows in all")
+    assert says(advice, "the total batch size grows")
 
 
 def test_fsdps_mixed_precision_in_place_of_autocast_changes_numerics():
@@ -217,7 +217,7 @@ def test_a_loss_that_cannot_be_chunked_is_named():
 
     given = {"input_size": (512, 8), "loss": loss, "target": torch.zeros(512, dtype=torch.long)}
     advice = nbsize.advise(nn.Linear(8, 8192), memory=40 * MIB, **given)
-    assert says(advice, "in chunks was not tried")
+    assert says(advice, "Computing it in chunks would save")
 
 
 def test_a_card_in_place_of_a_budget_is_pointed_to_device():

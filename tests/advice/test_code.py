@@ -296,5 +296,5 @@ def test_accumulating_over_padded_texts_gives_the_same_gradients():
 
 
 def test_a_padded_batch_that_is_split_into_single_texts_must_lose_its_padding():
-    assert "cut\n# off its padding" in advised(decoder(), "batch", input_size=(4, 96))[1]
+    assert "strip the padding" in advised(decoder(), "batch", input_size=(4, 96))[1]
     assert "padding" not in advised(decoder(), "batch", input_size=(4, 96), size=2)[1]

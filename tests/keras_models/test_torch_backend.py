@@ -58,7 +58,7 @@ def test_open_dimensions_are_assumed_and_said_to_be(keras):
     model = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(2, 1, name="c")])
     frame = nbsize.frame(model)
     assert frame.set_index("layer").loc["c", "output_shape"] == "(1, 224, 224, 2)"
-    assert "where they have None" in frame.size_report.notes()[0]
+    assert "typical sizes in place of None" in frame.size_report.notes()[0]
 
 
 def test_a_subclassed_model_with_listed_layers_of_one_name(keras):

@@ -226,7 +226,7 @@ def test_a_lightning_module_trains_itself_whatever_it_is_called(name):
 def test_the_notes_compare_the_step_with_trainers():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
-    assert "more than the step of transformers' Trainer" in notes(config, input_size=(1, 8))
+    assert "Trainer of transformers needs less memory" in notes(config, input_size=(1, 8))
 
 
 def test_a_paged_optimizer_keeps_its_state_on_the_cpu():

@@ -72,7 +72,7 @@ def test_mse_with_a_made_up_target():
 )
 def test_a_made_up_class_for_each_token_or_pixel(model, shape, target):
     frame = nbsize.frame(model, input_size=shape, loss="cross_entropy")
-    assert f"made-up target, int64 {target}" in notes_of(frame)["assumptions"]
+    assert f"generated target, int64 {target}" in notes_of(frame)["assumptions"]
 
 
 def test_a_target_takes_the_batch_of_an_input_size():

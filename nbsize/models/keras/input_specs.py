@@ -33,7 +33,7 @@ def examples(mirror: Mirror, batch_size: int | None) -> Iterator[Example]:
     args, kwargs = (tuple(specs.values()), {}) if len(specs) == 1 else ((), specs)
     origin = _ORIGIN
     if is_open := any(None in shape[1:] for shape, _ in flat):
-        origin += ", with usual sizes where they have None"
+        origin += ", with typical sizes in place of None"
     yield Example(args, kwargs, {}, origin, batch, size_is_declared=not is_open)
 
 

@@ -26,8 +26,8 @@ _QUANTIZED_WEIGHT = re.compile(r"(quantized_|reverse_)?(kernel|embeddings)")
 _QUANTIZATION_STATE = re.compile(r"scale|zero|g_idx|amax")
 _BITS = {"int8": 8, "int4": 4, "float8": 8}
 COMPILED = (
-    "The optimizer and loss given to compile() are not traced; those of the options are. "
-    "That optimizer's variables count as other_bytes and are in no peak."
+    "nbsize traces its own optimizer= and loss= options, not those given to compile(). The "
+    "compiled optimizer's variables count as other_bytes, and are not part of any peak."
 )
 _UNKNOWN_PACKING = "Keras does not say how {} is packed."
 
