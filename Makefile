@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NPM := $(shell command -v npm)
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 
-.PHONY: demo test lint bundle docs pins
+.PHONY: demo test test-all lint bundle docs pins
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/python examples/demo.py
@@ -12,7 +14,12 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test $(if $(NPM),js/node_modules)
 	$(if $(NPM),cd js && npm test,@echo "Skipped the unit tests in js/: Node is not installed.")
-	$(BIN)/python -m pytest
+	$(PYTEST) --dist loadfile
+
+# Adds the notebooks, browsers, audits and full-size models. These are in a few long files,
+# so the workers share them out by test.
+test-all: test
+	$(PYTEST) --dist worksteal -m slow
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint js/node_modules
 	$(BIN)/ruff check
@@ -29,7 +36,7 @@ docs: $(VENV)/.has-demo
 # The versions that CI installs. The other targets take the latest releases.
 pins: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade uv
-	UV=$(abspath $(BIN))/uv bash .ci/pins/refresh
+	UV=$(abspath $(BIN))/uv bash .ci/pins/refresh --upgrade
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

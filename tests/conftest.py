@@ -1,9 +1,13 @@
 import os
+import signal
+from pathlib import Path
 
 import pytest
 import torch
 
 from nbsize.introspect.torch_internals import processor_has
+
+BROWSER_TESTS = Path(__file__).parent / "browser"
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +30,19 @@ def without_native_bfloat16(request):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers inherit these. Each has one core, which torch's threads would fight over.
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+    # A shell starts a background job with SIGINT ignored, and some tests send that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(BROWSER_TESTS):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionfinish(session):

@@ -13,7 +13,7 @@ from tests.support import untouched
 
 #: The README's worst error of 2.1%, with a little room for how random weights route tokens.
 CLAIMED_ERROR = 0.0235
-QUICK = ("LSTM", "GRU", "MobileNetV3", "Llama, own checkpointing", "Llama, LoRA", "Mixtral")
+QUICK = ("nn.Transformer", "Llama")
 IN_BFLOAT16 = [name for name in ARCHITECTURES if "bf16" in name]
 
 PLAIN = {
@@ -81,6 +81,7 @@ def test_real_architectures(name, two_threads):
     assert_within_the_claim(built(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_BFLOAT16)
 def test_real_architectures_in_bfloat16(name, two_threads, without_onednn):
     """On one sample, since torch's own bfloat16 kernels would take minutes for the batch."""
