@@ -6,6 +6,7 @@ The model is run and trained in place, so take nbsize's prediction first.
 import functools
 import gc
 from collections.abc import Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +30,35 @@ class Peak(NamedTuple):
     reserved: int | None = None
 
 
+@contextmanager
+def _memory_events():
+    """Gives a list that holds the profiler's events, in order, once the block has ended."""
+    events = []
+    # Garbage from an earlier measurement would be subtracted from this one if it were collected
+    # now. Freezing it is instant, while collecting it scans every library that has been imported.
+    gc.collect(1)
+    gc.freeze()
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            yield events
+    finally:
+        gc.unfreeze()
+    events += sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+
+
+def _after_collecting_if_large(peak):
+    """Keeps a series of large models from piling up as uncollected garbage."""
+    if peak > 2**27:
+        gc.collect()
+    return peak
+
+
 def allocator_peak(work):
     """The most that ``work`` has allocated at once on the CPU, by the profiler's memory events."""
-    # Garbage from an earlier measurement would be subtracted from this one when it is collected.
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with _memory_events() as events:
         work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(np.cumsum([0, *(event.nbytes() for event in events)]).max())
+    sizes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return _after_collecting_if_large(int(np.cumsum([0, *sizes]).max()))
 
 
 def held_bytes(*tensors):
@@ -134,15 +155,14 @@ def real_inference_peak(model, inputs):
 
 def loop_peak(prepare, steps=3):
     """The CPU's peak over several calls of what ``prepare()`` returns, with all that it made."""
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with _memory_events() as events:
         step = prepare()
         with record_function("loop"):
             for _ in range(steps):
                 step()
     live, peak, has_begun = 0, 0, False
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
+    for event in events:
         has_begun = has_begun or event.name() == "loop"
         live += event.nbytes() if event.name() == "[memory]" else 0
         peak = max(peak, live) if has_begun else 0
-    return peak
+    return _after_collecting_if_large(peak)
