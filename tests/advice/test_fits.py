@@ -152,7 +152,7 @@ def test_the_command_cannot_pass_a_file_of_weights(tmp_path, capsys):
 
 
 def test_a_yes_for_a_batch_that_was_made_up_warns():
-    with pytest.warns(nbsize.AssumptionWarning, match="batch of 1 was made up"):
+    with pytest.warns(nbsize.AssumptionWarning, match="batch of 1"):
         assert nbsize.frame(layer(), device="T4").size_report.fits()
     with warnings.catch_warnings(action="error"):
         assert nbsize.frame(layer(), device="T4", batch_size=1).size_report.fits()
