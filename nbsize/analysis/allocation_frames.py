@@ -11,8 +11,8 @@ from nbsize.analysis.source_names import source_texts
 from nbsize.records import schema
 
 _WHY_UNKNOWN = {
-    "source": "Weights and inputs are there before the step, and some ops run under no line "
-    "outside torch and nbsize, as in an nn.Sequential of torch's layers or the default optimizer.",
+    "source": "Weights and inputs exist before the step starts, so they have no source line. Nor "
+    "do ops that only torch's own code calls, as in nn.Sequential or the default optimizer.",
     "shape": "A kernel's scratch memory belongs to no tensor, so it has no shape or dtype.",
 }
 

@@ -64,7 +64,11 @@ class Lifetime:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one round holds on the device, in the order of allocation, and the ops that ran."""
+    """Every allocation of one optimizer step (or inference pass), with its category and lifetime.
+
+    ``classify`` makes it from a trace. The peaks, the timeline and the traced columns of a frame
+    are all read from it. ``lifetimes`` is in the order of allocation.
+    """
 
     lifetimes: list[Lifetime]
     ops: list[OpRecord]

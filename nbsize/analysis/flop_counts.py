@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from nbsize.records.trace import Mark, OpRecord, Trace
 
 _FORWARD_PHASES = ("forward", "decode")
-_SKIPPED = "Only the prompt and the last token were traced, so the FLOPs of the rest are not known."
+_SKIPPED = "nbsize traced only the prompt and the last token, so the total FLOPs are unknown."
 
 
 @dataclass(frozen=True)
 class StepFlops:
-    """The products of the last round, which is the steady one.
+    """The matrix products of the last optimizer step that was traced, and their FLOPs.
 
-    A round of the user's may take several steps, as with accumulation by a counter. Its FLOPs are
-    shared among them, so a figure is always for one batch.
+    A user's loop may accumulate gradients over several batches before the optimizer steps. The
+    FLOPs are divided by that number of ``steps``, so a figure is always for one batch.
     """
 
     #: The ops whose FLOPs are above 0, or unknown.
@@ -62,7 +62,7 @@ def why_uncounted(passes: list[StepFlops]) -> dict[str, str]:
     ops = (op for item in passes for op in item.products if op.flops is None)
     if names := sorted({op.name.partition(".")[0].removeprefix("aten::") for op in ops}):
         return {
-            "flops": f"No formula gives the FLOPs of {', '.join(names)} on these tensors. "
-            "torch.utils.flop_counter.register_flop_formula adds one for an op that has none."
+            "flops": f"nbsize has no formula for the FLOPs of {', '.join(names)} on these tensors. "
+            "You can add one with torch.utils.flop_counter.register_flop_formula."
         }
     return {}

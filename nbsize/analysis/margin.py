@@ -1,7 +1,7 @@
-"""The margin: all that could still be missing from what a pass is predicted to need.
+"""The safety margin: how much more memory a pass could need than nbsize predicts.
 
-It is the error that the evidence shows for that kind of device and layout, plus what the trace's
-assumptions could add. ``docs/verdicts.md`` says how the errors were chosen.
+It is the prediction error seen for that kind of job, plus what the trace's assumptions could add.
+``docs/verdicts.md`` says how the errors were chosen.
 """
 
 import math
@@ -17,10 +17,10 @@ _NARROW_FLOATS = ("float16", "bfloat16", "float8")
 
 @dataclass(frozen=True)
 class Error:
-    """How far under real figures nbsize has been seen to fall, for one kind of job."""
+    """How far predictions have fallen short of real figures, for one kind of job."""
 
     share: float
-    #: Completes "the error seen ...".
+    #: Completes "prediction error ...".
     where: str = ""
 
     def of(self, nbytes: int) -> int:
@@ -29,19 +29,21 @@ class Error:
     def describe(self) -> str:
         if not self.share:
             return ""
-        return f"The margin allows {self.share * 100:g}% for the error seen {self.where}."
+        return f"The margin includes {self.share * 100:g}% for prediction error {self.where}."
 
 
 EXACT = Error(0)
-CPU_ESTIMATES = Error(0.02, "where a CPU kernel's scratch memory is estimated")
-GPU_IN_32_BITS = Error(0.01, "on one GPU in 32 bits")
-GPU_IN_16_BITS = Error(0.055, "on one GPU in 16 bits")
+CPU_ESTIMATES = Error(0.02, "in the scratch memory of CPU kernels")
+GPU_IN_32_BITS = Error(0.01, "on one GPU in 32-bit precision")
+GPU_IN_16_BITS = Error(0.055, "on one GPU in 16-bit precision")
 SEVERAL_GPUS = Error(0.09, "on several GPUs")
 
 
-def error_of(footprint: Footprint, hardware: Hardware) -> Error:
-    if not hardware.is_gpu:
-        return CPU_ESTIMATES if footprint.has_estimates else EXACT
+def _error_on_cpu(footprint: Footprint, hardware: Hardware) -> Error:
+    return CPU_ESTIMATES if footprint.has_estimates else EXACT
+
+
+def _error_on_nvidia(footprint: Footprint, hardware: Hardware) -> Error:
     if hardware.nccl_bytes:
         return SEVERAL_GPUS
     dtypes = {item.form[1] for item in footprint.lifetimes if item.form}
@@ -49,14 +51,20 @@ def error_of(footprint: Footprint, hardware: Hardware) -> Error:
     return GPU_IN_16_BITS if is_narrow else GPU_IN_32_BITS
 
 
+#: By the name of a family of devices. Each needs errors from evidence of its own.
+ERROR_BY_FAMILY = {"cpu": _error_on_cpu, "nvidia": _error_on_nvidia}
+
+
 @dataclass(frozen=True)
 class Doubts:
-    """The assumptions of one pass that bear on its verdict."""
+    """The assumptions of one pass, sorted by how much memory each could add if it is wrong."""
 
-    #: What those that have a bound could add together.
+    #: The bytes that the ``bounded`` assumptions could add together.
     could_add: int = 0
     bounded: tuple[str, ...] = ()
+    #: These could add any amount, so the pass at best "may fit".
     unbounded: tuple[str, ...] = ()
+    #: These only say which job was sized, as an assumed batch size does, and add nothing.
     premises: tuple[str, ...] = ()
 
     @classmethod

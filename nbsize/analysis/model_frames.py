@@ -14,6 +14,12 @@ from nbsize.analysis.weight_columns import tensor_rows, total, weight_row
 from nbsize.hardware.device import CPU, Hardware
 from nbsize.records import schema
 from nbsize.records.inventory import Inventory, LayerRecord
+from nbsize.records.layer_columns import (
+    CUDA_COLUMNS,
+    MARGIN_COLUMNS,
+    RANK_COLUMNS,
+    WEIGHT_COLUMNS,
+)
 from nbsize.records.schema import INPUT, LOSS, ROOT
 from nbsize.records.trace import PassName, Trace
 
@@ -49,7 +55,7 @@ def layer_frame(
         columns |= traced_columns.call_columns(calls, names)
     if growth is not None:
         columns["growth_bytes"] = growth
-    is_on_gpu = hardware.is_gpu and bool(footprints)
+    is_on_gpu = hardware.family.allocator is not None and bool(footprints)
     columns |= {"card": {ROOT: hardware.name}, "main_pass": {ROOT: main_pass}}
     if demands and None not in cells["weight_bytes"]:
         columns |= traced_columns.margin_columns(demands)
@@ -57,20 +63,23 @@ def layer_frame(
             columns |= traced_columns.gpu_columns(demand, footprints[name])
     if is_on_gpu:
         columns["context_bytes"] = Counter({ROOT: hardware.context_bytes})
-        columns |= traced_columns.host_columns(footprints.values())
     left_out: set[str] = set()
+    if footprints and hardware.family.has_host_memory:
+        columns |= traced_columns.host_columns(footprints.values())
+    else:
+        left_out.add("host_peak_bytes")
     if inventory.mesh_shape or any(item.has_communication for item in footprints.values()):
         columns |= traced_columns.communication_columns(footprints)
     else:
-        left_out |= set(schema.RANK_COLUMNS)
+        left_out |= set(RANK_COLUMNS)
     if is_on_gpu and hardware.nccl_bytes:
         columns["nccl_bytes"] = Counter({ROOT: hardware.nccl_bytes})
     else:
         left_out.add("nccl_bytes")
     if not is_on_gpu:
-        left_out |= {*schema.CUDA_COLUMNS, *schema.CARD_COLUMNS}
+        left_out |= {*CUDA_COLUMNS, "context_bytes"}
     if not footprints:
-        left_out |= set(schema.MARGIN_COLUMNS)
+        left_out |= set(MARGIN_COLUMNS)
     for column in schema.LAYER_COLUMNS:
         if column not in cells and column not in left_out:
             cells[column] = _cells(columns.get(column), names)
@@ -115,11 +124,11 @@ def _cells(by_layer: Mapping[str, Any] | None, layers: list[str]) -> list[Any]:
 
 def _weight_cells(layers: list[LayerRecord]) -> Cells:
     rows = [weight_row(layer) for layer in layers]
-    by_dtype = sorted(set().union(*rows) - schema.WEIGHT_COLUMNS.keys())
-    names = list(schema.WEIGHT_COLUMNS)
+    by_dtype = sorted(set().union(*rows) - WEIGHT_COLUMNS.keys())
+    names = list(WEIGHT_COLUMNS)
     position = names.index("weight_bytes") + 1
     names[position:position] = by_dtype
-    cells = {name: list(map(operator.itemgetter(name), rows)) for name in schema.WEIGHT_COLUMNS}
+    cells = {name: list(map(operator.itemgetter(name), rows)) for name in WEIGHT_COLUMNS}
     cells |= {name: [row.get(name, 0) for row in rows] for name in by_dtype}
     cells["rows_inside"] = _rows_inside(layers)
     return {name: cells[name] for name in names}

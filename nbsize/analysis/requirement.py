@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from nbsize.analysis.classify import Footprint
 from nbsize.analysis.liveness import Schedule
-from nbsize.analysis.margin import Doubts, Error, error_of
+from nbsize.analysis.margin import ERROR_BY_FAMILY, Doubts, Error
 from nbsize.analysis.verdict import Need, host_doubt, judge
 from nbsize.hardware.capacity import Replays, Request
 from nbsize.hardware.device import Hardware
@@ -24,17 +24,13 @@ _CUBLAS_OPS = frozenset(
 
 
 @dataclass(frozen=True)
-class Overhead:
-    """What a GPU takes beyond tensors and its context. See the columns of the same names."""
-
-    workspace: int
-    slack: int
-    cached: int
-
-
-@dataclass(frozen=True)
 class Demand:
-    """All that a pass asks of a device's allocator, and what could be missing from that."""
+    """The allocations and frees of one pass, ready to be replayed in the device's allocator.
+
+    The replay finds the least memory in which the pass can run. ``need()`` adds the CUDA context
+    and the safety margin to that. A ``Demand`` holds only arrays and numbers, so the search for a
+    batch size can extrapolate one.
+    """
 
     name: PassName
     hardware: Hardware
@@ -50,7 +46,7 @@ class Demand:
     error: Error
     doubts: Doubts
     host_bytes: int
-    #: What each further step leaves behind.
+    #: The bytes that leak in each step.
     growth: int
 
     @classmethod
@@ -65,7 +61,7 @@ class Demand:
         weights = takewhile(lambda item: item.use == "weight", footprint.lifetimes)
         # Backward runs in a thread of its own, and so has its own workspace.
         threads = {op.phase == "backward" for op in footprint.ops if op.name in _CUBLAS_OPS}
-        workspaces = (hardware.cublas_workspace_bytes,) * len(threads) if hardware.is_gpu else ()
+        workspaces = (hardware.cublas_workspace_bytes,) * len(threads) if hardware.is_cuda else ()
         steps = 2 if name == "train" and footprint.history is None else 1
         return cls(
             name,
@@ -76,24 +72,28 @@ class Demand:
             workspaces,
             steps,
             footprint.peak_phase,
-            error_of(footprint, hardware),
+            ERROR_BY_FAMILY[hardware.family.name](footprint, hardware),
             Doubts.of(assumptions, footprint),
             sum(item.nbytes for item in footprint.at_host_peak),
             growth,
         )
 
-    def overhead(self) -> Overhead:
+    def overhead(self) -> dict[str, int]:
+        """What a GPU takes beyond tensors and its context, by the word in the column's name."""
         least = self._least_capacity
-        cached = self._replays.unhurried - least
-        return Overhead(sum(self.workspaces), least - self.allocated(), cached)
+        return {
+            "workspace": sum(self.workspaces),
+            "slack": least - self.allocated(),
+            "cached": self._replays.unhurried - least if self._replays else 0,
+        }
 
     def need(self, deciding: int | None = None) -> Need:
-        """With ``deciding``, it is worked out only until it is clear whether it fits that budget.
+        """Given a budget as ``deciding``, the replays stop once it is clear whether the pass fits.
 
-        It then gets the same yes or no as the exact need, but its figures may be rough.
+        The verdict for that budget is then right, but the figures may be rough.
         """
         allocated = self.allocated()
-        if deciding is None or not self.hardware.is_gpu:
+        if deciding is None or self._replays is None:
             return self._need_in(self._least_capacity)
 
         def is_enough(capacity: int) -> bool:
@@ -104,7 +104,7 @@ class Demand:
         return self._need_in(self._replays.least_capacity(is_enough))
 
     def without_unbounded_doubts(self) -> "Demand":
-        """As it would be if they came to nothing. A leak is one of them."""
+        """The same, if nothing leaked and the assumptions without a limit added nothing."""
         if not self.doubts.unbounded and not self.growth:
             return self
         return replace(self, doubts=replace(self.doubts, unbounded=()), growth=0)
@@ -126,7 +126,7 @@ class Demand:
 
     @functools.cached_property
     def _in_words(self) -> tuple[bool, str, tuple[str, ...]]:
-        """Whether the margin has a bound, what it is for, and the premises, each on one line."""
+        """Whether the margin has a limit, its reasons, and the assumptions about the job."""
         on_host = host_doubt(self.host_bytes, self.hardware)
         unbounded = " ".join([*self.doubts.unbounded, on_host]).strip()
         doubts = unbounded or " ".join([*self.doubts.bounded, self.error.describe()])
@@ -137,12 +137,15 @@ class Demand:
 
     @functools.cached_property
     def _least_capacity(self) -> int:
-        return self._replays.least_capacity() if self.hardware.is_gpu else self.allocated()
+        return self._replays.least_capacity() if self._replays else self.allocated()
 
     @functools.cached_property
-    def _replays(self) -> Replays:
+    def _replays(self) -> Replays | None:
+        """None on a device without a caching allocator."""
+        if (allocator := self.hardware.family.allocator) is None:
+            return None
         streams = {index: s for index, s in enumerate(self.history.streams.tolist()) if s}
-        return Replays(self._requests(), self.hardware.allocator, self.allocated(), streams)
+        return allocator(self._requests(), self.hardware.allocator, self.allocated(), streams)
 
     def allocated(self) -> int:
         return self.schedule.peak_bytes() + sum(self.workspaces)

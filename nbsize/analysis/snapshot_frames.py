@@ -17,27 +17,30 @@ from nbsize.records.units import format_bytes
 
 _OUT_OF_MEMORY = "out of memory"
 _NO_HISTORY = (
-    "The snapshot has no history, so this is what was alive when it was taken, which need not be "
-    "the peak. Call torch.cuda.memory._record_memory_history() before the run."
+    "The snapshot has no history, so it shows the memory at one moment, which may not be the "
+    "peak. Call torch.cuda.memory._record_memory_history() before the run."
 )
 _INFERRED = (
-    "Phases and categories are inferred from stacks. What outlives backward is taken for a "
-    "gradient, and what outlives an optimizer's step for its state."
+    "Phases and categories are inferred from call stacks. Memory that outlives backward is counted "
+    "as gradients, and memory that outlives optimizer.step() as optimizer state."
 )
 _WHY_UNKNOWN = {
     "layer": "A snapshot does not record layers.",
     "shape": "A snapshot does not record shapes or dtypes.",
-    "op": "Only C++ frames name an op, and not every stack of the snapshot has them.",
-    "source": "Some stacks have no line outside torch. Backward's have none, and neither has "
-    "memory from before the recording began.",
+    "op": "Op names come from C++ stack frames, which some stacks in the snapshot lack.",
+    "source": "Memory that backward allocated, or that was there before the recording began, has "
+    "no source line outside torch.",
     "phase": "Some stacks are missing, or are not those of a layer, backward or an optimizer.",
-    "category": "Neither a stack nor the moment of its free tells what some memory was for.",
-    "overhead_bytes": "A snapshot does not tell the least that the run could have done with.",
+    "category": "The snapshot does not show what some of the memory was used for.",
+    "overhead_bytes": "A snapshot does not show the least memory in which the job could have run.",
 }
 
 
 class RealRun:
-    """Step 0 is the start, then each request has a step, and the last is the snapshot itself."""
+    """The frames and notes for a memory snapshot that torch took of a real run.
+
+    In its timeline, step 0 is the start, each allocation has a step, and the last is the snapshot.
+    """
 
     def __init__(self, history: GpuHistory) -> None:
         self.history = history
@@ -102,7 +105,7 @@ class RealRun:
         if history.most_reserved_bytes >= self.peak_bytes:
             found.append(
                 "These are the bytes that tensors asked for. The allocator reserved "
-                f"{format_bytes(history.most_reserved_bytes)} at most, beside the CUDA context."
+                f"{format_bytes(history.most_reserved_bytes)} at most, plus the CUDA context."
             )
         if not history.has_events:
             found.append(_NO_HISTORY)

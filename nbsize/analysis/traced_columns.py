@@ -81,13 +81,14 @@ def flop_columns(footprints: Mapping[PassName, Footprint], layers: list[str]) ->
 
 
 def gpu_columns(demand: Demand, footprint: Footprint) -> Columns:
-    name, overhead = demand.name, demand.overhead()
-    is_cache_known = not footprint.is_abridged or demand.hardware.allocator.is_expandable
-    return {
-        f"{name}_workspace_bytes": Counter({schema.ROOT: overhead.workspace}),
-        f"{name}_slack_bytes": Counter({schema.ROOT: overhead.slack}),
-        f"{name}_cached_bytes": Counter({schema.ROOT: overhead.cached}) if is_cache_known else {},
+    columns: Columns = {
+        f"{demand.name}_{part}_bytes": Counter({schema.ROOT: nbytes})
+        for part, nbytes in demand.overhead().items()
     }
+    # What the allocator caches depends on the stretch of the run that was skipped.
+    if footprint.is_abridged and not demand.hardware.allocator.is_expandable:
+        columns[f"{demand.name}_cached_bytes"] = {}
+    return columns
 
 
 def margin_columns(demands: Mapping[PassName, Demand]) -> Columns:

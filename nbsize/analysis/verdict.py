@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbsize.hardware.device import Hardware
-from nbsize.records.notes import CPU_BY_DEFAULT, SMALLEST_GPU
+from nbsize.records.notes import is_cpu_by_default
 from nbsize.records.trace import PassName
 from nbsize.records.units import format_bytes
 
@@ -12,6 +12,8 @@ Outcome = Literal["fits", "may fit", "does not fit", "leaks", "unknown"]
 
 PASS_LABELS: dict[PassName, str] = {"train": "Training", "inference": "Inference"}
 
+#: A budget of this size or more may well be meant for a GPU.
+_SMALLEST_GPU = 2 * 10**9
 #: A server with eight large GPUs commonly has 2 TiB, and one with smaller GPUs has less.
 _MOST_HOST_BYTES_PER_GPU = 256 * 2**30
 _HOST_BYTES_PER_GPU_BYTE = 4
@@ -19,28 +21,33 @@ _HOST_BYTES_PER_GPU_BYTE = 4
 
 @dataclass(frozen=True)
 class Need:
-    """All that a verdict on one pass rests on. A frame keeps it in columns."""
+    """The memory that one pass (training or inference) needs, and how sure that figure is.
 
-    #: None if it is unknown.
+    It is all that ``judge`` reads. It comes from a trace, or from the columns of a saved frame.
+    """
+
+    #: The predicted bytes, CUDA's overhead included. None if they are unknown.
     required: int | None
-    #: None if what could be missing has no bound.
+    #: How many more bytes the pass could need. None if nbsize cannot put a limit on that.
     margin: int | None = 0
-    #: Sentences on what the margin is for.
+    #: The reasons for the margin, in sentences.
     doubts: str = ""
-    #: What each further step leaves behind.
+    #: The bytes that leak in each step.
     growth: int = 0
     phase: str | None = None
     #: The device that it was traced for.
     card: Hardware | None = None
-    #: Sentences on what nbsize chose for the user, such as the batch size.
+    #: What nbsize assumed about the job, such as its batch size. These add no margin.
     premises: tuple[str, ...] = ()
     why_unknown: str = ""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a pass fits a memory budget, and the sentences that say so."""
+
     need: Need
-    #: The budget that was asked about, and the same cut down to the memory of the need's card.
+    #: The budget that was asked about, and the same budget capped at the memory of the GPU.
     asked: int
     budget: int
     outcome: Outcome
@@ -67,23 +74,23 @@ class Verdict:
 
     @property
     def premises(self) -> list[str]:
-        """That a trace was for the CPU matters only if the budget may well be a card's."""
-        is_small = self.asked < SMALLEST_GPU
-        return [text for text in self.need.premises if not (is_small and text == CPU_BY_DEFAULT)]
+        """The note that the figures are for the CPU is left out if no GPU has so little memory."""
+        is_small = self.asked < _SMALLEST_GPU
+        return [text for text in self.need.premises if not (is_small and is_cpu_by_default(text))]
 
     @property
     def card_limit(self) -> str:
-        """A sentence, if the budget was cut down."""
+        """A sentence, if the budget was capped."""
         if self.budget == self.asked or self.need.card is None:
             return ""
         return (
             f"The budget is more than the {format_bytes(self.budget)} that the "
-            f"{self.need.card.name} has, so that is used."
+            f"{self.need.card.name} has, so nbsize used the smaller amount."
         )
 
     @property
     def caveat(self) -> str:
-        """What must be read with the headline: why it is no yes, where figures do not show it."""
+        """Why the answer is not a yes, where the headline's figures do not show that."""
         doubts = self.need.doubts if self.outcome in ("may fit", "leaks") else ""
         return _joined(self.need.why_unknown, doubts, self.card_limit)
 
@@ -101,13 +108,13 @@ class Verdict:
                 f"first, and each step leaves {format_bytes(self.need.growth)} behind."
             )
         if margin is None:
-            return f"{subject} may fit: {needs}, but nbsize cannot vouch for that."
+            return f"{subject} may fit: {needs}, but the real job could need much more."
         if self.outcome == "may fit":
             return (
-                f"{subject} may fit: {needs}, which leaves {format_bytes(room)} for a margin of "
-                f"{format_bytes(margin)}."
+                f"{subject} may fit: {needs}, but the {format_bytes(room)} left is less than the "
+                f"safety margin of {format_bytes(margin)}."
             )
-        beyond = f" beyond a margin of {format_bytes(margin)}" if margin else ""
+        beyond = f" after a safety margin of {format_bytes(margin)}" if margin else ""
         return f"{subject} fits: {needs}, with {format_bytes(room - margin)} to spare{beyond}."
 
     def describe(self, subject: str) -> str:
@@ -138,19 +145,19 @@ def within_card(budget: int, card: Hardware | None) -> int:
 
 
 def ordinary_host_bytes(card: Hardware) -> int:
-    """The host memory that a machine with this card can be counted on to have for each."""
+    """The host memory per GPU that a machine with this GPU can be expected to have."""
     if card.memory_bytes is None:
         return _MOST_HOST_BYTES_PER_GPU
     return min(_HOST_BYTES_PER_GPU_BYTE * card.memory_bytes, _MOST_HOST_BYTES_PER_GPU)
 
 
 def host_doubt(host_bytes: int, card: Hardware) -> str:
-    """A sentence if a pass needs more host memory than that. Its margin then has no bound."""
+    """A sentence if a pass needs more host memory than is ordinary. It then only "may fit"."""
     if host_bytes <= (ordinary := ordinary_host_bytes(card)):
         return ""
     return (
-        f"It also needs {format_bytes(host_bytes)} of host memory for each GPU, and an ordinary "
-        f"machine has at most {format_bytes(ordinary)}."
+        f"The job also needs {format_bytes(host_bytes)} of host memory (CPU RAM) for each GPU, but "
+        f"an ordinary machine has at most {format_bytes(ordinary)}. Check that yours has enough."
     )
 
 

@@ -12,18 +12,17 @@ from nbsize.records.inventory import (
     TensorRecord,
     element_bits,
 )
+from nbsize.records.layer_columns import WEIGHT_COLUMNS
 
 Row = dict[str, Any]
 
-_WEIGHT_ROLES = schema.WEIGHT_COLUMNS["weight_bytes"].roles
+_WEIGHT_ROLES = WEIGHT_COLUMNS["weight_bytes"].roles
 #: By role, the columns that add up the bytes of such tensors.
 _COLUMNS_BY_ROLE = {
-    role: [name for name, column in schema.WEIGHT_COLUMNS.items() if role in column.roles]
+    role: [name for name, column in WEIGHT_COLUMNS.items() if role in column.roles]
     for role in get_args(Role)
 }
-_EMPTY_ROW: Row = {
-    name: 0 if column.additive else None for name, column in schema.WEIGHT_COLUMNS.items()
-}
+_EMPTY_ROW: Row = {name: 0 if column.additive else None for name, column in WEIGHT_COLUMNS.items()}
 
 
 def total(amounts: Iterable[int | None]) -> int | None:
@@ -41,7 +40,7 @@ def weight_tensors(layer: LayerRecord) -> list[TensorRecord]:
 
 
 def weight_row(layer: LayerRecord) -> Row:
-    """``schema.WEIGHT_COLUMNS``, and ``bytes_<dtype>`` for the dtypes this layer has."""
+    """``WEIGHT_COLUMNS``, and ``bytes_<dtype>`` for the dtypes this layer has."""
     row = _EMPTY_ROW | _place(layer)
     if not layer.tensors and layer.packing is None:
         return row

@@ -15,7 +15,7 @@ class CannotTrain(TraceError):
 
 
 class CopyError(TraceError):
-    """No twin could be made, whatever the input."""
+    """nbsize could not copy the model, which it must do before it runs any input."""
 
 
 class LayoutError(CopyError, ValueError):
@@ -23,11 +23,11 @@ class LayoutError(CopyError, ValueError):
 
 
 class AssumptionWarning(UserWarning):
-    """A bare answer rests on something that nbsize made up, which could move it by over 5%."""
+    """An answer rests on an assumption that nbsize made, which could change it by over 5%."""
 
 
 class RuleError(RuntimeError):
-    """One of nbsize's own rules failed. It is no ``TraceError``, so it never becomes ``<NA>``."""
+    """One of nbsize's own rules failed. This is a bug, so it is never reported as ``<NA>``."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

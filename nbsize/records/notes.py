@@ -1,4 +1,4 @@
-"""What a frame says about itself, in ``df.attrs["nbsize"]``.
+"""A frame's notes: its settings, assumptions and reasons for ``<NA>``, in ``df.attrs["nbsize"]``.
 
 Only JSON scalars go there: pandas copies attrs on every operation, and parquet stores them as
 JSON. CSV drops them, so nothing may depend on them for a figure.
@@ -17,12 +17,9 @@ FORMAT_VERSION = 2
 _KEY = "nbsize"
 _REASON_PREFIX = "reason_"
 
-CPU_BY_DEFAULT = (
-    "These figures are for the CPU's kernels, since the model is on the CPU. For a GPU's, pass "
-    'device="cuda" or the name of a card.'
-)
-#: A budget from here up may well be a card's, which makes that note matter.
-SMALLEST_GPU = 2 * 10**9
+#: Saved frames hold this sentence, and nbsize recognises the note by it.
+_ON_THE_CPU = "These figures are for the CPU's kernels, since the model is on the CPU."
+CPU_BY_DEFAULT = f'{_ON_THE_CPU} To size it for a GPU, pass device="cuda" or a name such as "T4".'
 
 
 def annotate(
@@ -73,5 +70,9 @@ def reasons(frame: pd.DataFrame) -> dict[str, str]:
     }
 
 
+def is_cpu_by_default(note: str) -> bool:
+    return note.startswith(_ON_THE_CPU)
+
+
 def made_up_batch(size: object) -> str:
-    return f"The batch of {size} was made up. Pass your own batch size."
+    return f"nbsize assumed a batch of {size}. Pass your own batch size."

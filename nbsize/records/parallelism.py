@@ -70,8 +70,8 @@ def parse_parallelism(name: str, value: Any) -> Parallelism:
         sizes[kind] = size
     if "zero1" in sizes and len(sizes) > 1:
         raise ValueError(
-            f"{name}={value!r} cannot work: torch's ZeroRedundancyOptimizer goes with plain "
-            "replicas only. Use zero1 alone, or zero2 or fsdp in the product."
+            f"{name}={value!r} cannot work: torch's ZeroRedundancyOptimizer cannot be combined "
+            "with other kinds of parallelism. Use zero1 alone, or replace it with zero2 or fsdp."
         )
     if sizes.keys() >= {"zero2", "fsdp"}:
         raise ValueError(f"{name}={value!r} shards the same weights twice. Choose zero2 or fsdp.")

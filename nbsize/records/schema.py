@@ -1,20 +1,39 @@
-"""Every column nbsize produces, declared once.
+"""Every column that nbsize produces, declared once, and the text that goes in their cells.
 
-A declaration says what a column means and where it shows: in a comparison, a sweep, the text
-summary, the explorer. All of those read this file, and so does the column reference in the docs.
-A new column needs its declaration here and the code that fills it, and nothing else.
+A declaration says what a column means and where it shows: in a comparison, a sweep, the explorer.
+All of those read it, and so does the column reference in the docs. A layer frame's own columns are
+declared in ``layer_columns.py``.
 """
 
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypedDict, Unpack
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbsize.records import colours
+from nbsize.records.layer_columns import (
+    CARD_COLUMNS,
+    CUDA_COLUMNS,
+    FORWARD_COLUMNS,
+    GROWTH_COLUMNS,
+    INFERENCE_COLUMNS,
+    MARGIN_COLUMNS,
+    MARGIN_MEANING,
+    PARAMS,
+    PLACE,
+    RANK_COLUMNS,
+    TRAINING_COLUMNS,
+    WEIGHT_COLUMNS,
+    Column,
+    by_name,
+    count,
+    memory,
+    text,
+)
 
 ROOT = "(model)"
 INPUT = "(input)"
@@ -37,378 +56,24 @@ _PANDAS_DTYPES: dict[str, Any] = {
     name: pd.api.types.pandas_dtype(name) for name in ("string", "Int64", "Float64", "bool")
 }
 
-Unit = Literal["text", "count", "bytes", "MB", "bits", "ratio", "flag", "flops"]
-_DTYPES = {"text": "string", "count": "Int64", "bytes": "Int64", "flag": "bool"}
+LAYER_COLUMNS = WEIGHT_COLUMNS | FORWARD_COLUMNS | INFERENCE_COLUMNS | TRAINING_COLUMNS
+LAYER_COLUMNS |= GROWTH_COLUMNS | CUDA_COLUMNS | CARD_COLUMNS | MARGIN_COLUMNS | RANK_COLUMNS
 
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    #: Its header in the explorer.
-    label: str
-    unit: Unit
-    meaning: str
-    #: Whether rows aggregate by their sum. The other columns describe a row.
-    additive: bool
-    #: Whether a compare frame has it. An additive one gets a difference and a ratio too.
-    compared: bool = False
-    #: Whether a sweep has its total.
-    swept: bool = False
-    #: The explorer shows those with a priority by default, and drops the highest when narrow.
-    priority: int | None = None
-    #: With one, the text summary has a line for the total, unless that is 0 or unknown.
-    summary_label: str | None = None
-    #: For a chart's title, where ``label`` is too terse.
-    chart_label: str | None = None
-    #: For a column that adds up the bytes of a layer's tensors, the roles of those tensors.
-    roles: tuple[str, ...] = ()
-    #: For a category of live memory, the colour of its part of a stack.
-    colour: str = colours.GREY
-
-    @property
-    def dtype(self) -> str:
-        return _DTYPES.get(self.unit, "Float64")
-
-
-class _Uses(TypedDict, total=False):
-    """The optional fields of ``Column``, so that the helpers below are type-checked."""
-
-    compared: bool
-    swept: bool
-    priority: int
-    summary_label: str
-    chart_label: str
-    roles: tuple[str, ...]
-    colour: str
-
-
-def _text(name: str, label: str, meaning: str, **uses: Unpack[_Uses]) -> Column:
-    return Column(name, label, "text", meaning, additive=False, **uses)
-
-
-def _count(
-    name: str, label: str, meaning: str, *, additive: bool = True, **uses: Unpack[_Uses]
-) -> Column:
-    return Column(name, label, "count", meaning, additive, **uses)
-
-
-def _bytes(name: str, label: str, meaning: str, **uses: Unpack[_Uses]) -> Column:
-    return Column(name, label, "bytes", meaning, additive=True, **uses)
-
-
-def _flops(name: str, label: str, meaning: str) -> Column:
-    """They are stored as floats, since a large model's sum can pass 2^63."""
-    return Column(name, label, "flops", meaning, additive=True, compared=True, swept=True)
-
-
-def _by_name(*columns: Column) -> dict[str, Column]:
-    return {column.name: column for column in columns}
-
-
-_PLACE = (
-    _text("layer", "Layer", "Dotted path, as in `named_modules()`. The root is `(model)`."),
-    _text("type", "Type", "The layer's class name.", priority=6),
-    _text("parent", "Parent", "The layer that contains it."),
-    _count("depth", "Depth", "Levels below the root.", additive=False),
-)
-_PARAMS = (
-    _count(
-        "params",
-        "Params",
-        "Logical parameter elements. Packed weights count as the weights they stand for; "
-        "scales do not count.",
-        compared=True,
-        swept=True,
-        priority=2,
-    ),
-    _count("trainable_params", "Trainable", "Those of `params` that require grad.", compared=True),
-)
-
-#: Columns that need no forward pass. A `bytes_<dtype>` column per dtype follows `weight_bytes`.
-WEIGHT_COLUMNS = _by_name(
-    *_PLACE,
-    _count(
-        "rows_inside",
-        "Rows inside",
-        "How many rows lie under it. A frame that lacks some of them is only part of a model.",
-        additive=False,
-    ),
-    _text(
-        "dtype", "Dtype", "Storage dtypes of its parameters, else of its buffers.", compared=True
-    ),
-    _text("device", "Device", "Where its tensors are now."),
-    _text(
-        "weight_shape", "Weight shape", "Logical shape of its weight, or of the first of several."
-    ),
-    _text("bias_shape", "Bias shape", "Shape of its bias, or of the first of several."),
-    _text("shared_with", "Shared with", "The layers that own memory it also uses."),
-    *_PARAMS,
-    _bytes("param_bytes", "Param memory", "Memory held by its parameters.", roles=("parameter",)),
-    _bytes("buffer_bytes", "Buffers", "Memory held by its buffers.", roles=("buffer",)),
-    _bytes(
-        "weight_bytes",
-        "Weights",
-        "Parameters plus buffers, quantization state included. For a meta model, once loaded.",
-        roles=("parameter", "buffer"),
-        compared=True,
-        swept=True,
-        priority=0,
-    ),
-    _bytes(
-        "other_bytes",
-        "Other",
-        "Other tensors it holds now: plain attributes and `.grad`.",
-        roles=("gradient", "attribute"),
-        summary_label="Other tensors",
-    ),
-    Column(
-        "bits",
-        "Bits",
-        "bits",
-        "Nominal width of its weights. For GGUF it includes the scales.",
-        additive=False,
-        compared=True,
-    ),
-    _bytes(
-        "packed_bytes",
-        "Packed",
-        "Size with weights packed at `bits`, plus biases, scales and zero points. "
-        "Equals `weight_bytes` for an unquantized layer. Not a file size.",
-        compared=True,
-        chart_label="Packed size",
-    ),
-    _bytes("scale_bytes", "Scales", "The part of `packed_bytes` that is scales and zero points."),
-)
-
-#: From the inference pass, or from the training forward where no inference pass ran.
-FORWARD_COLUMNS = _by_name(
-    _count("calls", "Calls", "Times it was called in one forward pass.", additive=False),
-    _text("inputs", "Inputs", "The layers whose outputs it reads."),
-    _text("output_shape", "Output shape", "Shapes it returns; a bar separates calls that differ."),
-    _count("output_elements", "Output elements", "The elements behind `output_bytes`."),
-    _bytes(
-        "output_bytes",
-        "Output",
-        "Logical size of what a leaf returns, over all calls. On `(input)`, the inputs.",
-    ),
-    _bytes(
-        "activation_bytes",
-        "Activations",
-        "New memory its own ops allocate in forward. Views and in-place ops add none.",
-        compared=True,
-        swept=True,
-        priority=3,
-        summary_label="Activations in forward",
-    ),
-    Column("activation_mb", "Activations (MB)", "MB", "`activation_bytes` / 10^6.", additive=True),
-    _flops(
-        "flops",
-        "FLOPs",
-        "Operations of its own matrix products, convolutions and attention in forward, at two for "
-        "each multiply-add.",
-    ),
-)
-
-INFERENCE_COLUMNS = _by_name(
-    _bytes(
-        "kv_cache_bytes",
-        "KV cache",
-        "Its part of the cache that a decoder returns.",
-        compared=True,
-        swept=True,
-        summary_label="KV cache",
-    ),
-    _bytes("inference_bytes", "Inference sum", "Weights plus activations. A sum, not a peak."),
-    _bytes(
-        "inference_peak_bytes",
-        "Inference peak",
-        "What it has alive at the inference peak.",
-        compared=True,
-        priority=7,
-    ),
-    _text("inference_peak_phase", "Inference peak: phase", "On the root, where that peak falls."),
-    _bytes(
-        "inference_peak_activation_bytes",
-        "Inference peak: activations",
-        "The part of `inference_peak_bytes` that is results of ops.",
-    ),
-    _bytes(
-        "inference_peak_temporary_bytes",
-        "Inference peak: temporaries",
-        "The part of `inference_peak_bytes` that is a kernel's scratch memory.",
-    ),
-)
-
-TRAINING_COLUMNS = _by_name(
-    _bytes(
-        "saved_bytes",
-        "Saved",
-        "Memory it allocated that autograd keeps for backward, autocast's weight copies included.",
-        compared=True,
-        swept=True,
-        summary_label="Saved for backward",
-        chart_label="Saved for backward",
-    ),
-    _bytes(
-        "grad_bytes",
-        "Gradients",
-        "Gradients of its parameters.",
-        compared=True,
-        swept=True,
-        summary_label="Gradients",
-    ),
-    _bytes(
-        "optimizer_bytes",
-        "Optimizer",
-        "Optimizer state of its parameters.",
-        roles=("optimizer",),
-        compared=True,
-        swept=True,
-        summary_label="Optimizer state",
-    ),
-    _bytes(
-        "train_bytes",
-        "Training sum",
-        "Weights, saved, gradients and optimizer state. A sum, not a peak.",
-    ),
-    _bytes(
-        "train_peak_bytes",
-        "Training peak",
-        "What it has alive at the training peak.",
-        compared=True,
-        priority=4,
-    ),
-    _text("train_peak_phase", "Training peak: phase", "On the root, where that peak falls."),
-    _bytes(
-        "train_peak_activation_bytes",
-        "Training peak: activations",
-        "The part of `train_peak_bytes` allocated by forward or by the loss.",
-    ),
-    _bytes(
-        "train_peak_grad_bytes",
-        "Training peak: gradients",
-        "The part of `train_peak_bytes` that is gradients of parameters.",
-    ),
-    _bytes(
-        "train_peak_temporary_bytes",
-        "Training peak: temporaries",
-        "The part of `train_peak_bytes` that is working memory of backward, the optimizer "
-        "or a kernel.",
-    ),
-    _flops(
-        "train_flops",
-        "Training FLOPs",
-        "As `flops`, for a whole step on one batch: forward, the loss, backward with what it "
-        "recomputes, and the optimizer.",
-    ),
-)
-
-
-#: From the training step, or from inference where only that leaks.
-GROWTH_COLUMNS = _by_name(
-    _bytes(
-        "growth_bytes",
-        "Growth",
-        "What each further step leaves behind, on the layer that holds it. Above 0 means a leak.",
-        swept=True,
-        summary_label="Left behind by each step",
-    )
-)
-
-
-def _cuda_columns(prefix: str, label: str) -> tuple[Column, ...]:
-    return (
-        _bytes(f"{prefix}_workspace_bytes", f"{label}: workspaces", "cuBLAS workspaces."),
-        _bytes(
-            f"{prefix}_slack_bytes",
-            f"{label}: allocator slack",
-            "What rounding and fragmentation add to the peak, even when memory is short.",
-        ),
-        _bytes(
-            f"{prefix}_cached_bytes",
-            f"{label}: allocator cache",
-            "What the allocator reserves besides, and would give back if memory were short.",
-        ),
-    )
-
-
-#: Present with ``device="cuda"``. The amounts belong to no layer, so they stand on the root.
-CUDA_COLUMNS = _by_name(
-    *_cuda_columns("inference", "Inference"), *_cuda_columns("train", "Training")
-)
-
-#: Present with those.
-CARD_COLUMNS = _by_name(
-    _bytes("context_bytes", "CUDA context", "The card's allowance for the CUDA context."),
-    _bytes("nccl_bytes", "NCCL", "Several ranks only: the allowance for NCCL's own memory."),
-    _bytes(
-        "host_peak_bytes",
-        "Host peak",
-        "What it has in host memory when that is at its highest, in the pass that takes more.",
-        swept=True,
-    ),
-)
-
-_CARD = _text("card", "Card", "What it was traced for: a card's name, `cuda` or `cpu`.")
-_PREMISES = _text(
-    "premises", "Premises", "What nbsize chose about the job, such as a made-up batch size."
-)
-_MARGIN = "All that could be missing from what is required. `<NA>` if that has no bound."
-_PASSES = (("inference", "Inference"), ("train", "Training"))
-
-#: What a verdict needs beyond the peaks, as columns so that CSV keeps it. They stand on the root.
-MARGIN_COLUMNS = _by_name(
-    _CARD,
-    _text("main_pass", "Main pass", "The pass that `fits()` is about: `train` or `inference`."),
-    *(_bytes(f"{name}_margin_bytes", f"{label}: margin", _MARGIN) for name, label in _PASSES),
-    *(
-        _text(f"{name}_doubts", f"{label}: doubts", f"What `{name}_margin_bytes` is for.")
-        for name, label in _PASSES
-    ),
-    _text("leaks", "Leaks", "The passes that leave `growth_bytes` behind."),
-    _PREMISES,
-)
-
-#: Present where the model is spread over several ranks.
-RANK_COLUMNS = _by_name(
-    *(
-        _bytes(
-            f"{prefix}_peak_communication_bytes",
-            f"{label} peak: communication",
-            f"The part of `{prefix}_peak_bytes` that is gathered weights and collectives' buffers.",
-        )
-        for prefix, label in (("inference", "Inference"), ("train", "Training"))
-    )
-)
-
-LAYER_COLUMNS = (
-    WEIGHT_COLUMNS
-    | FORWARD_COLUMNS
-    | INFERENCE_COLUMNS
-    | TRAINING_COLUMNS
-    | GROWTH_COLUMNS
-    | CUDA_COLUMNS
-    | CARD_COLUMNS
-    | MARGIN_COLUMNS
-    | RANK_COLUMNS
-)
-
-TENSOR_COLUMNS = _by_name(
-    _text("tensor", "Tensor", "Dotted path of the tensor."),
-    *_PLACE,
-    _text(
+TENSOR_COLUMNS = by_name(
+    text("tensor", "Tensor", "The dotted path of the tensor."),
+    *PLACE,
+    text(
         "role",
         "Role",
-        "`parameter`, `buffer`, `gradient`, `attribute`, or `optimizer` for a checkpoint's "
-        "optimizer state.",
+        "`parameter`, `buffer`, `gradient`, `attribute`, or in a checkpoint `optimizer` state.",
         priority=5,
     ),
-    _text("shape", "Shape", "Shape as stored."),
-    _text("dtype", "Dtype", "Storage dtype."),
-    _text("device", "Device", "Where it is now."),
-    _text("shared_with", "Shared with", "The tensor that owns memory it also uses."),
-    *_PARAMS,
-    _bytes("bytes", "Memory", "Memory it holds, less what an earlier tensor owns.", priority=1),
+    text("shape", "Shape", "The shape as stored."),
+    text("dtype", "Dtype", "The dtype as stored."),
+    text("device", "Device", "The device that the tensor is on now."),
+    text("shared_with", "Shared with", "The tensor under which its shared memory is counted."),
+    *PARAMS,
+    memory("bytes", "Memory", "Its memory, less any that it shares with a row above.", priority=1),
 )
 
 #: Only a model that is spread over several ranks has this kind of memory, and this column.
@@ -417,148 +82,132 @@ COMMUNICATION = "communication_bytes"
 UNCLASSIFIED = "unclassified_bytes"
 
 #: The kinds of live memory.
-CATEGORY_COLUMNS = _by_name(
-    _bytes(
-        "weight_bytes",
-        "Weights",
-        "Parameters, buffers and tensors held as attributes.",
-        colour=colours.BLUE,
+CATEGORY_COLUMNS = by_name(
+    memory(
+        "weight_bytes", "Weights", "Parameters, buffers and tensor attributes.", colour=colours.BLUE
     ),
-    _bytes("input_bytes", "Inputs", "The inputs.", colour=colours.YELLOW),
-    _bytes(
+    memory("input_bytes", "Inputs", "The inputs.", colour=colours.YELLOW),
+    memory(
         "activation_bytes",
         "Activations",
-        "Results of ops in forward and in the loss.",
+        "Tensors that forward and the loss compute.",
         colour=colours.ORANGE,
     ),
-    _bytes("grad_bytes", "Gradients", "Gradients of parameters.", colour=colours.GREEN),
-    _bytes("optimizer_bytes", "Optimizer state", "The optimizer's state.", colour=colours.PURPLE),
-    _bytes(
+    memory("grad_bytes", "Gradients", "Gradients of parameters.", colour=colours.GREEN),
+    memory("optimizer_bytes", "Optimizer state", "The optimizer's state.", colour=colours.PURPLE),
+    memory(
         "temporary_bytes",
         "Temporaries",
-        "Working memory of backward, the optimizer or a kernel.",
+        "Memory that backward, the optimizer or a kernel uses briefly.",
         colour=colours.SKY,
     ),
-    _bytes(
+    memory(
         COMMUNICATION,
         "Communication",
-        "Several ranks only: gathered weights, and the buffers of collectives.",
+        "Several ranks only: all-gathered weights, and the buffers of collectives.",
         colour=colours.OLIVE,
     ),
-    _bytes(
-        UNCLASSIFIED,
-        "Unclassified",
-        "Snapshots only: memory whose category is not known.",
-        colour=colours.SLATE,
+    memory(
+        UNCLASSIFIED, "Unclassified", "Snapshots only: memory of unknown use.", colour=colours.SLATE
     ),
 )
 
-_SOURCE = _text(
+_SOURCE = text(
     "source",
     "Source",
-    "`package/file.py:line`, or the path inside the project, of the innermost frame outside torch "
-    "and nbsize. In backward, the forward's.",
+    "The line that ran the op, as `package/file.py:line`: the innermost one outside torch and "
+    "nbsize. An op in backward has the line of its forward op.",
 )
+_MARGIN = memory("margin_bytes", "Margin", MARGIN_MEANING)
 
-TIMELINE_COLUMNS = _by_name(
-    _count("step", "Step", "Position among the ops that allocate, from 0.", additive=False),
-    _text(
+TIMELINE_COLUMNS = by_name(
+    count("step", "Step", "The op's position among the ops that allocate memory, from 0."),
+    text(
         "phase",
         "Phase",
         "`start`, `forward`, `loss`, `backward`, `optimizer` or `end`. In generation, `prefill` "
         "and `decode`.",
     ),
-    _text("layer", "Layer", "The layer the op ran for."),
-    _text("op", "Op", "The operator's name."),
+    text("layer", "Layer", "The layer that the op belongs to."),
+    text("op", "Op", "The operator's name."),
     _SOURCE,
     *CATEGORY_COLUMNS.values(),
-    _bytes("live_bytes", "Live", "All memory alive while the op runs."),
-    _bytes(
+    memory("live_bytes", "Live", "All tensor memory that is allocated while the op runs."),
+    memory(
         "overhead_bytes",
         "Overhead",
-        "What a budget must hold beyond the highest `live_bytes`. It is the same in every row.",
+        "What the device needs on top of the highest `live_bytes`: CUDA's overhead and the "
+        "margin. It is the same in every row.",
     ),
-    _bytes(
-        "margin_bytes",
-        "Margin",
-        "The part of `overhead_bytes` that is the verdict's margin. `<NA>` if that has no bound.",
-    ),
-    _bytes("growth_bytes", "Growth", "What each further step leaves behind, in every row."),
-    _CARD,
-    _text("doubts", "Doubts", "In the first row, what `margin_bytes` is for."),
-    _PREMISES,
+    _MARGIN,
+    memory("growth_bytes", "Leak", "The memory that leaks in each step. The same in every row."),
+    MARGIN_COLUMNS["card"],
+    text("doubts", "Margin reasons", "In the first row, the reasons for `margin_bytes`."),
+    MARGIN_COLUMNS["premises"],
 )
 
-ALLOCATION_COLUMNS = _by_name(
-    _bytes("bytes", "Memory", "Its size. The rows add up to the peak."),
-    _text(
+ALLOCATION_COLUMNS = by_name(
+    memory("bytes", "Memory", "The size of the allocation. The rows add up to the peak."),
+    text(
         "category",
         "Category",
         "`weight`, `input`, `activation`, `grad`, `optimizer`, `temporary` or `communication`.",
     ),
-    _text("layer", "Layer", "The layer that it belongs to."),
-    _text("op", "Op", "The operator that made it."),
-    _text("phase", "Phase", "When it was made. The phases are those of the timeline."),
-    _text("shape", "Shape", "The shape of the tensor that it was made for."),
-    _text("dtype", "Dtype", "That tensor's dtype."),
+    text("layer", "Layer", "The layer that the memory belongs to."),
+    text("op", "Op", "The operator that allocated it."),
+    text("phase", "Phase", "When it was allocated. The phases are those of the timeline."),
+    text("shape", "Shape", "The shape of the tensor that it was allocated for."),
+    text("dtype", "Dtype", "That tensor's dtype."),
     _SOURCE,
 )
 
 #: Every allocation of a pass, from which follows what is alive at any step of its timeline.
-LIFETIME_COLUMNS = ALLOCATION_COLUMNS | _by_name(
-    _count("first_step", "First step", "The first `step` at which it is alive.", additive=False),
-    _count("last_step", "Last step", "The last `step` at which it is alive.", additive=False),
+LIFETIME_COLUMNS = ALLOCATION_COLUMNS | by_name(
+    count("first_step", "First step", "The first `step` at which it is alive."),
+    count("last_step", "Last step", "The last `step` at which it is alive."),
 )
 
-PEAK_COLUMNS = _by_name(
+PEAK_COLUMNS = by_name(
     *(column for column in CATEGORY_COLUMNS.values() if column.name != UNCLASSIFIED),
-    _bytes("peak_bytes", "Peak", "The sum of the parts above: tensor memory at its highest."),
-    _bytes("workspace_bytes", "Workspaces", "CUDA only: cuBLAS workspaces."),
-    _bytes(
-        "reserved_bytes",
-        "Reserved",
-        "CUDA only: what the allocator reserves on a GPU with room to spare.",
-    ),
-    _bytes("context_bytes", "Context", "CUDA only: the allowance for the CUDA context."),
-    _bytes("nccl_bytes", "NCCL", "Several GPUs only: the allowance for NCCL's own memory."),
-    _bytes(
+    memory("peak_bytes", "Peak", "The sum of the columns above: tensor memory at its highest."),
+    memory("workspace_bytes", "Workspaces", "CUDA only: the workspaces that cuBLAS allocates."),
+    memory("reserved_bytes", "Reserved", "CUDA only: what the allocator reserves on a roomy GPU."),
+    memory("context_bytes", "Context", "CUDA only: the memory set aside for the CUDA context."),
+    CARD_COLUMNS["nccl_bytes"],
+    memory(
         "required_bytes",
         "Required",
-        "What the device must have free. On a CPU, the peak. On CUDA, the context and NCCL plus "
-        "the least that the allocator must reserve, which can be under `reserved_bytes`.",
+        "The free memory that the device needs. On a CPU, that is the peak. On CUDA, it is the "
+        "context, NCCL, and the least that the allocator can work in, which may be less than "
+        "`reserved_bytes`.",
     ),
 )
 
-_OUTCOME = _text("outcome", "Outcome", "`fits`, `may fit`, `does not fit`, `leaks` or `unknown`.")
-_SPARE = _bytes(
-    "spare_bytes", "Spare", "The budget less those two. Negative if there is no room for both."
-)
-
-VERDICT_COLUMNS = _by_name(
-    _OUTCOME,
-    _bytes("required_bytes", "Required", "What the device must have free, as in `peak()`."),
-    _bytes("margin_bytes", "Margin", _MARGIN),
-    _SPARE,
-    _text("phase", "Phase", "Where the peak falls."),
-    _text("reason", "Reason", "The outcome in words, with what it rests on."),
+VERDICT_COLUMNS = by_name(
+    text("outcome", "Outcome", "`fits`, `may fit`, `does not fit`, `leaks` or `unknown`."),
+    memory("required_bytes", "Required", "The free memory that each device needs, as in `peak()`."),
+    _MARGIN,
+    memory("spare_bytes", "Spare", "The budget less `required_bytes` and `margin_bytes`."),
+    text("phase", "Phase", "The phase in which memory peaks, such as `backward`."),
+    text("reason", "Reason", "The outcome in words, with the assumptions behind it."),
 )
 
 #: All that the verdicts on one job rest on.
-NEED_COLUMNS = _by_name(
-    _bytes("inference_required_bytes", "Inference needs", "`required_bytes` for inference."),
-    _bytes("train_required_bytes", "Training needs", "`required_bytes` for training."),
-    *(LAYER_COLUMNS[f"{name}_peak_phase"] for name, _ in _PASSES),
+NEED_COLUMNS = by_name(
+    memory("inference_required_bytes", "Inference needs", "`required_bytes` for inference."),
+    memory("train_required_bytes", "Training needs", "`required_bytes` for training."),
+    *(LAYER_COLUMNS[f"{name}_peak_phase"] for name in ("inference", "train")),
     *GROWTH_COLUMNS.values(),
     *MARGIN_COLUMNS.values(),
 )
 
 #: A sweep has one column per option it varied, then these.
-SWEEP_COLUMNS = _by_name(
+SWEEP_COLUMNS = by_name(
     *(column for column in LAYER_COLUMNS.values() if column.swept),
-    _bytes("inference_peak_bytes", "Inference peak", "Tensor memory at the inference peak."),
-    _bytes("train_peak_bytes", "Training peak", "Tensor memory at the training peak."),
+    memory("inference_peak_bytes", "Inference peak", "Tensor memory at the inference peak."),
+    memory("train_peak_bytes", "Training peak", "Tensor memory at the training peak."),
     *NEED_COLUMNS.values(),
-    _text("reason", "Reason", "Why figures in this row are missing."),
+    text("reason", "Reason", "Why figures in this row are missing."),
 )
 
 #: The columns of a layer frame that a compare frame only sets side by side.
@@ -574,60 +223,54 @@ COMPARED_AMOUNTS = sorted(
 
 def _against_first_model(name: str) -> tuple[Column, Column]:
     amount = LAYER_COLUMNS[name]
-    diff = f"`{name}` less that of the same layer in the first model."
-    ratio = f"`{name}` over that of the same layer in the first model; unknown where that is 0."
+    diff = f"`{name}` minus its value in the first model."
+    ratio = f"`{name}` divided by its value in the first model. `<NA>` where that is 0."
     return (
-        Column(f"{name}_diff", f"{amount.label}: difference", amount.unit, diff, additive=True),
-        Column(f"{name}_ratio", f"{amount.label}: ratio", "ratio", ratio, additive=False),
+        Column(f"{name}_diff", f"{amount.label}: difference", diff, amount.unit, additive=True),
+        Column(f"{name}_ratio", f"{amount.label}: ratio", ratio, "ratio"),
     )
 
 
 #: What a compare frame has beyond its part of ``LAYER_COLUMNS``.
-COMPARE_COLUMNS = _by_name(
-    _text("model", "Model", "The name the model was given."),
+COMPARE_COLUMNS = by_name(
+    text("model", "Model", "The name that the model was given."),
     Column(
         "present",
         "Present",
+        "False if the model lacks this layer, whose amounts are then 0.",
         "flag",
-        "Whether the model has this layer. If not, its amounts are 0.",
-        additive=False,
     ),
     *(column for name in COMPARED_AMOUNTS for column in _against_first_model(name)),
-    # These stand on each model's root, and are about the whole model whichever rows are kept.
+    # Each model's root has these. They are about the whole model, whichever rows are kept.
     *(replace(column, additive=False) for column in NEED_COLUMNS.values()),
 )
 
-ADVICE_COLUMNS = _by_name(
-    _text("change", "Change", "What to change, in words."),
-    _text("options", "Options", "As JSON, the options of `frame` to lay over those of the call."),
-    _bytes("required_bytes", "Required", "What the device must then have free, on each rank."),
-    _bytes("margin_bytes", "Margin", _MARGIN),
-    _SPARE,
-    _OUTCOME,
-    Column(
-        "extra_flops",
-        "Extra FLOPs",
-        "ratio",
-        "The fraction by which the work for each sample grows.",
-        additive=False,
+ADVICE_COLUMNS = by_name(
+    text("change", "Change", "What to change, in words."),
+    text("options", "Options", "The same change as options of `nbsize.frame`, in JSON."),
+    *(
+        VERDICT_COLUMNS[name]
+        for name in ("required_bytes", "margin_bytes", "spare_bytes", "outcome")
     ),
-    _text("effect", "Effect", "On the result: `none`, `numerics` or `training`."),
-    _text("code", "Code", "What to change in one's own script."),
+    Column("extra_flops", "Extra FLOPs", "Added compute per sample: 0.3 is 30% more.", "ratio"),
+    text("effect", "Effect", "What else changes: `none`, `numerics` (rounding) or `training`."),
+    text("code", "Code", "The code to put in your own script."),
     VERDICT_COLUMNS["reason"],
 )
 
-MEASURE_COLUMNS = _by_name(
-    _bytes("predicted_bytes", "Predicted", "The predicted peak, with workspaces on CUDA."),
-    _bytes("measured_bytes", "Measured", "The peak that the real allocator reached."),
-    Column("ratio", "Ratio", "ratio", "Predicted over measured.", additive=False),
-    _bytes("predicted_reserved_bytes", "Predicted reserved", "CUDA only: `reserved_bytes`."),
-    _bytes("measured_reserved_bytes", "Measured reserved", "CUDA only: the most really reserved."),
+MEASURE_COLUMNS = by_name(
+    memory("predicted_bytes", "Predicted", "The predicted peak, with workspaces on CUDA."),
+    memory("measured_bytes", "Measured", "The peak that the real allocator reached."),
+    Column("ratio", "Ratio", "The predicted peak divided by the measured peak.", "ratio"),
+    memory("predicted_reserved_bytes", "Predicted reserved", "CUDA only: `reserved_bytes`."),
+    memory(
+        "measured_reserved_bytes", "Measured reserved", "CUDA only: the most that was reserved."
+    ),
 )
 
 
 def dtype_column(dtype: str) -> Column:
-    meaning = f"The part of `weight_bytes` stored as {dtype}."
-    return _bytes(DTYPE_PREFIX + dtype, dtype, meaning)
+    return memory(DTYPE_PREFIX + dtype, dtype, f"The part of `weight_bytes` stored as {dtype}.")
 
 
 def describe(name: str, columns: Mapping[str, Column] = LAYER_COLUMNS) -> Column | None:

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from nbsize.records import schema
+from nbsize.records.layer_columns import Column
 
 #: The ways to write a number: what parts its thousands, and what marks its decimals.
 _NOTATIONS = [(",", "."), (".", ","), (r"\s'\N{RIGHT SINGLE QUOTATION MARK}_", ".,")]
@@ -12,7 +12,7 @@ _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 _ADVICE = "Read the file with the thousands= and decimal= that it was written with."
 
 
-def as_declared(cells: pd.Series, column: schema.Column) -> pd.Series:
+def as_declared(cells: pd.Series, column: Column) -> pd.Series:
     if column.unit == "text":
         return cells.astype("string")
     if column.dtype == "bool":
@@ -33,7 +33,7 @@ def as_declared(cells: pd.Series, column: schema.Column) -> pd.Series:
     return numbers.astype("Float64")
 
 
-def _flags(cells: pd.Series, column: schema.Column) -> pd.Series:
+def _flags(cells: pd.Series, column: Column) -> pd.Series:
     flags = cells.astype("string").str.strip().str.lower().map(_FLAGS)
     if flags.isna().any():
         odd = cells[flags.isna()].iloc[0]
@@ -41,7 +41,7 @@ def _flags(cells: pd.Series, column: schema.Column) -> pd.Series:
     return flags.astype(bool)
 
 
-def _from_text(cells: pd.Series, column: schema.Column) -> pd.Series:
+def _from_text(cells: pd.Series, column: Column) -> pd.Series:
     """Read in the one notation that suits every cell. A file does not mix them in a column."""
     texts = cells.astype("string").str.strip()
     texts = texts.mask(texts.isin(["", "<NA>"]))
@@ -77,7 +77,7 @@ def _number(text: str, thousands: str, decimal: str, *, is_whole: bool) -> float
     return int(whole) if is_whole else float(f"{whole}.{match[3] or 0}")
 
 
-def _why_unreadable(column: schema.Column, readings: list[dict[str, float | None]]) -> str:
+def _why_unreadable(column: Column, readings: list[dict[str, float | None]]) -> str:
     closest = min(readings, key=lambda reading: list(reading.values()).count(None))
     odd = next(text for text, number in closest.items() if number is None)
     if odd.lower().replace(" ", "_") == column.name:

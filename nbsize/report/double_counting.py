@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nbsize.records import schema
+from nbsize.records.layer_columns import Column
 from nbsize.report.frame_kinds import FrameKind
 from nbsize.report.names import CSV_ADVICE
 
@@ -23,7 +24,7 @@ _TOTAL = re.compile(r"\W*((grand|sub)\W*)?(totals?|sum|all)\W*", re.IGNORECASE)
 _PLACE = ("layer", "type", "parent", "depth")
 
 
-def refuse(frame: pd.DataFrame, kind: FrameKind, declared: dict[str, schema.Column]) -> None:
+def refuse(frame: pd.DataFrame, kind: FrameKind, declared: dict[str, Column]) -> None:
     """``declared`` describes the frame's columns, which have their dtypes."""
     amounts = [name for name, column in declared.items() if column.additive]
     texts = [name for name, column in declared.items() if column.unit == "text"]

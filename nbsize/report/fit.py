@@ -103,11 +103,11 @@ def _verdict(need: Need, budget: int | Hardware | None) -> Verdict:
     if card is None or card.memory_bytes is None:
         if need.required is None:
             return judge(need, 0)
-        raise TypeError('Pass a budget, such as "24GiB", or a card, such as "T4".')
+        raise TypeError('Pass a budget, such as "24GiB", or a GPU, such as "T4".')
     if need.required is not None and need.card != card:
         why = (
-            f"The frame was not traced for the kernels of the {card.name}. Trace it again with "
-            f'device="{card.name}".'
+            f"The frame was sized for a device that runs other kernels than the {card.name}. Size "
+            f'the model again with device="{card.name}".'
         )
         need = Need(None, None, why_unknown=why)
     return judge(need, card.memory_bytes)
@@ -136,8 +136,8 @@ def _moved(
     if need.margin is not None and not on_host:
         margin = need.margin + int(required * _ON_ANOTHER_CARD)
     doubt = (
-        f"The margin has {_ON_ANOTHER_CARD:.0%} more, since the frame was not traced for the "
-        f'{card.name}. Pass device="{card.name}" for its own kernels.'
+        f"The margin includes another {_ON_ANOTHER_CARD:.0%}, since the frame was sized for a "
+        f'different GPU. To avoid that, size the model with device="{card.name}".'
     )
     doubts = " ".join(filter(None, [need.doubts, on_host or doubt]))
     return dataclasses.replace(need, required=required, margin=margin, doubts=doubts, card=card)

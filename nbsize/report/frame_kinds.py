@@ -12,10 +12,11 @@ from typing import Literal
 import pandas as pd
 
 from nbsize.records import notes, schema
+from nbsize.records.layer_columns import Column
 
 FrameKind = Literal["layer", "tensor", "timeline", "allocations", "sweep", "compare", "advice"]
 
-DECLARED: dict[FrameKind, Mapping[str, schema.Column]] = {
+DECLARED: dict[FrameKind, Mapping[str, Column]] = {
     "layer": schema.LAYER_COLUMNS,
     "tensor": schema.TENSOR_COLUMNS,
     "timeline": schema.TIMELINE_COLUMNS,

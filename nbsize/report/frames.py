@@ -7,6 +7,7 @@ import pandas as pd
 
 from nbsize.records import notes, schema
 from nbsize.records.errors import unknown_choice
+from nbsize.records.layer_columns import Column
 from nbsize.report import double_counting
 from nbsize.report.cells import as_declared
 from nbsize.report.frame_kinds import DECLARED, listed, respellings
@@ -18,7 +19,7 @@ from nbsize.report.names import restore_names
 SUBTREE_TOTALS = "subtree_totals"
 
 
-def declared_columns(frame: pd.DataFrame) -> dict[str, schema.Column]:
+def declared_columns(frame: pd.DataFrame) -> dict[str, Column]:
     """The declarations of the frame's columns, in its order, less those that a user added."""
     return _declared(frame, DECLARED[kind_of(frame)])
 
@@ -94,7 +95,7 @@ def metric(frame: pd.DataFrame, by: str | None = None, *, summed: bool = True) -
     if by in choices:
         return by
     if by in list(frame.columns):
-        raise ValueError(f"Cannot rank by {by!r}: it is not an amount.")
+        raise ValueError(f"Cannot rank by {by!r}: it is not an amount that can be added up.")
     raise unknown_choice("column", by, choices)
 
 
@@ -112,14 +113,12 @@ def _default_metric(frame: pd.DataFrame, additive: list[str]) -> str:
     return usual
 
 
-def _declared(
-    frame: pd.DataFrame, columns: Mapping[str, schema.Column]
-) -> dict[str, schema.Column]:
+def _declared(frame: pd.DataFrame, columns: Mapping[str, Column]) -> dict[str, Column]:
     found = (schema.describe(name, columns) for name in frame.columns if isinstance(name, str))
     return {column.name: column for column in found if column}
 
 
-def _additive(frame: pd.DataFrame, columns: Mapping[str, schema.Column]) -> list[str]:
+def _additive(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
     return [name for name, column in _declared(frame, columns).items() if column.additive]
 
 

@@ -15,16 +15,17 @@ from nbsize.analysis.verdict import PASS_LABELS, Need, host_doubt, judge
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import CPU, CUDA, Hardware
 from nbsize.records import notes, schema
+from nbsize.records.layer_columns import CUDA_COLUMNS, Column
 from nbsize.records.paths import with_short_paths
 from nbsize.report import frames
 
 _WITHOUT_NOTES = (
-    "The frame is from an older nbsize and has lost its notes, so the margin leaves out whatever "
-    "was assumed. Size the model again."
+    "This frame was saved by an older nbsize, without its notes, so the safety margin does not "
+    "cover the assumptions that were made. Size the model again."
 )
 _MAY_BE_FILTERED = (
-    "Without the column 'rows_inside', a frame may have lost rows unnoticed. If you have "
-    "filtered it, size the model again."
+    "The frame lacks the column 'rows_inside', so nbsize cannot tell whether rows were removed. If "
+    "you have filtered the frame, size the model again."
 )
 #: Format 1 took a made-up length or image size for a doubt without a bound. It is a premise.
 _GUESSED_SIZE = "Assumed input "
@@ -50,7 +51,7 @@ def migrated(frame: pd.DataFrame) -> pd.DataFrame:
 def _layers(frame: pd.DataFrame) -> pd.DataFrame:
     if not any(f"{name}_peak_bytes" in frame for name in PASS_LABELS):
         return frame
-    is_gpu = any(column in frame for column in schema.CUDA_COLUMNS)
+    is_gpu = any(column in frame for column in CUDA_COLUMNS)
     card = _noted_card(frame) or (_card_by_context(frame) if is_gpu else CPU)
     nccl = _total(frame, "nccl_bytes")
     cells = _noted_cells(frame) | {"card": card and card.name}
@@ -92,7 +93,7 @@ def _timeline(frame: pd.DataFrame) -> pd.DataFrame:
     live, overhead = int(frame["live_bytes"].max()), int(frame["overhead_bytes"].max())
     card = _noted_card(frame)
     # A CPU's overhead was its margin and nothing else.
-    is_gpu = card.is_gpu if card else overhead > margin.CPU_ESTIMATES.of(live)
+    is_gpu = card.is_cuda if card else overhead > margin.CPU_ESTIMATES.of(live)
     if is_gpu:
         error = _gpu_error(has_ranks=schema.COMMUNICATION in frame)
         nbytes, doubts = _margin(frame, live + overhead, error)
@@ -120,7 +121,7 @@ def _advice(frame: pd.DataFrame) -> pd.DataFrame:
         error = margin.EXACT if card == CPU else _gpu_error(has_ranks=has_ranks)
         need = Need(required, *_margin(frame, required, error), card=card)
         verdict = judge(need, required + int(row["spare_bytes"]))
-        rows.append((verdict.outcome, need.margin, verdict.spare_bytes, verdict.reason("It")))
+        rows.append((verdict.outcome, need.margin, verdict.spare_bytes, verdict.reason("The job")))
     names = ("outcome", "margin_bytes", "spare_bytes", "reason")
     columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
     return _assigned(frame, columns, schema.ADVICE_COLUMNS)
@@ -166,8 +167,7 @@ def _noted_cells(frame: pd.DataFrame) -> dict[str, Any]:
         premises.append(_WITHOUT_NOTES)
     if facts.get("batch_assumed"):
         premises.append(notes.made_up_batch(facts["batch_size"]))
-    if notes.CPU_BY_DEFAULT in notes.assumptions(frame):
-        premises.append(notes.CPU_BY_DEFAULT)
+    premises += filter(notes.is_cpu_by_default, notes.assumptions(frame))
     return {"leaks": facts.get("leaks"), "premises": schema.join_sentences(premises)}
 
 
@@ -185,7 +185,7 @@ def _card_by_context(frame: pd.DataFrame) -> Hardware | None:
 
 
 def _with_context(frame: pd.DataFrame) -> pd.DataFrame:
-    if _total(frame, "context_bytes") or not any(name in frame for name in schema.CUDA_COLUMNS):
+    if _total(frame, "context_bytes") or not any(name in frame for name in CUDA_COLUMNS):
         return frame
     names = frame["card"].dropna() if "card" in frame else ()
     card = next((DEVICES[name] for name in names if name in DEVICES), CUDA)
@@ -233,7 +233,7 @@ def _on_root(frame: pd.DataFrame, cells: dict[str, Any]) -> pd.DataFrame:
 
 
 def _assigned(
-    frame: pd.DataFrame, columns: dict[str, list[Any]], declared: dict[str, schema.Column]
+    frame: pd.DataFrame, columns: dict[str, list[Any]], declared: dict[str, Column]
 ) -> pd.DataFrame:
     added = schema.build_frame(columns, declared)
     return frame.assign(**{name: added[name].array for name in columns})

@@ -112,9 +112,11 @@ def _why_a_timeline_cannot_tell(frame: pd.DataFrame) -> str:
     if _is_part_of_a_timeline(frame):
         return "The timeline has only some of its rows."
     if "overhead_bytes" not in frame or frame["overhead_bytes"].isna().all():
-        return "The timeline does not say what the device needs beyond its tensors."
+        return (
+            "The timeline has no overhead_bytes, the memory that the job needs beyond its tensors."
+        )
     if notes.facts(frame).get("leaks") and "growth_bytes" not in frame:
-        return "The step leaks, and the timeline has lost growth_bytes."
+        return "The step leaks memory, but the timeline lacks the column 'growth_bytes'."
     missing = [column for column in ("margin_bytes", "card") if column not in frame]
     return _lacks(missing) if missing else ""
 

@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from nbsize.records import schema
+from nbsize.records.layer_columns import CUDA_COLUMNS, RANK_COLUMNS
 from nbsize.records.units import parse_bytes
 from nbsize.report.migration import migrated
 from nbsize.report.wholeness import is_part_of_a_model
@@ -26,8 +27,8 @@ _ALWAYS_READ = (
 
 def required_columns(frame: pd.DataFrame) -> list[str]:
     """What ``peak`` reads. A frame with some of a group of optional columns must have them all."""
-    cuda = schema.CUDA_COLUMNS if is_for_cuda(frame) else {}
-    ranks = schema.RANK_COLUMNS if _has_ranks(frame) else {}
+    cuda = CUDA_COLUMNS if is_for_cuda(frame) else {}
+    ranks = RANK_COLUMNS if _has_ranks(frame) else {}
     return [*_ALWAYS_READ, *cuda, *ranks]
 
 
@@ -36,11 +37,11 @@ def has_columns(frame: pd.DataFrame) -> bool:
 
 
 def is_for_cuda(frame: pd.DataFrame) -> bool:
-    return any(column in frame for column in schema.CUDA_COLUMNS)
+    return any(column in frame for column in CUDA_COLUMNS)
 
 
 def _has_ranks(frame: pd.DataFrame) -> bool:
-    return any(column in frame for column in schema.RANK_COLUMNS)
+    return any(column in frame for column in RANK_COLUMNS)
 
 
 def peak(frame: pd.DataFrame, cuda_context: int | str | None = None) -> pd.DataFrame:

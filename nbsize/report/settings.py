@@ -9,7 +9,7 @@ from nbsize.records import notes
 #: By fact, how its value reads. They are listed in this order.
 _WORDING = {
     "parallel": "one rank of {}",
-    "offload": "offloaded to the host",
+    "offload": "offloaded to the CPU",
     "precision": "{}",
     "quantize": "quantized to {}",
     "lora": "LoRA {}",
@@ -18,11 +18,11 @@ _WORDING = {
     "loss": "loss {}",
     "loss_chunks": "loss in {} chunks",
     "optimizer": "{}",
-    "optimizer_kernel": "{} steps",
+    "optimizer_kernel": "{} optimizer kernel",
     "checkpointing": "checkpointing {}",
     "accumulation_steps": "{} accumulation steps",
     "allocator": "{}",
-    "what_if": "what if packed at {}",
+    "what_if": "as if quantized to {}",
 }
 _ONLY_IN_TRAINING = (
     "loss",

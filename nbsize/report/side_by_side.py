@@ -141,14 +141,14 @@ def _with_notes(
         f"{name}: {line}" for name, frame in frames.items() for line in notes.assumptions(frame)
     ]
     assumptions += [
-        f"{name}: its layers are put under {prefix!r}, where another model has them."
+        f"{name}: its layer names got the prefix {prefix!r}, to match those of another model."
         for name, prefix in prefixes.items()
     ]
     facts: dict[str, notes.Scalar] = {"baseline": next(iter(frames))}
     for name, frame in frames.items():
         own = list(settings(frame).values())
         if "rows_inside" in frame and is_part_of_a_model(frame):
-            own.insert(0, "some of its layers")
+            own.insert(0, "only some layers")
             assumptions.append(f"{name}: the frame has only some of the model's layers.")
         facts[_SETTINGS + name] = "\n".join(own)
     facts["has_what_if"] = any(notes.facts(frame).get("what_if") for frame in frames.values())

@@ -123,7 +123,7 @@ def quantized(
     if not count:
         raise ValueError(
             "None of the chosen layers owns a single weight of two or more dimensions. "
-            'Choose others with types= or layers=; layers="*" takes all that do.'
+            'Choose others with types= or layers=; layers="*" takes every layer that does.'
         )
 
     result = frame.assign(
@@ -149,10 +149,10 @@ def _reason_to_leave(weight: Shape, params: int | None) -> str | None:
     if params is None:
         return None
     if params < math.prod(weight):
-        return "another layer owns the weight"
+        return "the weight is tied to another layer's"
     # More than a bias or two: a recurrent layer, say.
     if params > math.prod(weight) + 2 * max(weight):
-        return "the frame has the shape of only one of several weights"
+        return "the layer has several weight matrices"
     return None
 
 

@@ -6,9 +6,7 @@ from nbsize.records import schema
 from nbsize.report import frames
 from nbsize.report.migration import migrated
 
-PART_OF_A_MODEL = (
-    "The frame has only some of the model's layers, and what they hold is not what the model needs."
-)
+PART_OF_A_MODEL = "The frame has only some of the model's layers. Use the unfiltered frame."
 
 
 def is_part_of_a_model(frame: pd.DataFrame) -> bool:

@@ -27,15 +27,15 @@ _OF_PARALLEL = {
     "gpus": Control(
         "choice",
         "GPUs",
-        "The figures are those of the fullest GPU, and the batch is that of one.",
+        "The figures are for the GPU that needs the most memory. The batch size is per GPU.",
         (1, 2, 4, 8, 16, 32, 64),
         is_folded=True,
     ),
     "gpu_layout": Control(
         "choice",
         "Layout",
-        "What the GPUs share out: ddp nothing, zero1 the optimizer's state, zero2 the gradients "
-        "too, fsdp the weights too, and tp each layer's work.",
+        "ddp replicates the model. zero1 shards the optimizer state, zero2 also the gradients, and "
+        "fsdp also the weights. tp splits each layer across the GPUs.",
         _LAYOUTS,
         is_folded=True,
     ),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pandas as pd
 
 from nbsize.records import schema
+from nbsize.records.layer_columns import Column
 from nbsize.report import frames, side_by_side
 from nbsize.report.hierarchy import hierarchy
 from nbsize.widget.explorer_table import Heading, Table, outline
@@ -44,7 +45,7 @@ def _column_name(column: str, model: str) -> str:
 
 
 def _family(
-    column: schema.Column, models: dict[str, pd.DataFrame], layers: pd.Index
+    column: Column, models: dict[str, pd.DataFrame], layers: pd.Index
 ) -> list[tuple[Heading, pd.Series | None]]:
     """A column for each model, then each later model's difference from the first, and ratio.
 
@@ -75,14 +76,14 @@ def _family(
             base,
             name=_column_name(f"{column.name}_diff", model),
             label=f"{short[model]} \N{MINUS SIGN} {short[first]}",
-            meaning=f"{base.label} in {model}, less the same in {first}.",
+            meaning=f"{base.label} in {model}, minus the same in {first}.",
             signed=True,
         )
         ratio = Heading(
             name=_column_name(f"{column.name}_ratio", model),
             label=f"{short[model]} / {short[first]}",
             unit="ratio",
-            meaning=f"{base.label} in {model}, over the same in {first}.",
+            meaning=f"{base.label} in {model}, divided by the same in {first}.",
             family=column.name,
             ratio=(own[model].name, own[first].name),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from nbsize.records import schema
+from nbsize.records.layer_columns import Column
 from nbsize.report.blocks import fold
 from nbsize.report.hierarchy import Hierarchy
 
@@ -40,7 +40,7 @@ class Heading:
     ratio: tuple[str, str] | None = None
 
     @classmethod
-    def of(cls, column: schema.Column, *, known: bool = True) -> "Heading":
+    def of(cls, column: Column, *, known: bool = True) -> "Heading":
         """A column without a ``known`` cell is offered, but not shown by default."""
         priority = column.priority if known else None
         meaning = plain(column.meaning)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from nbsize.analysis.verdict import PASS_LABELS
 from nbsize.records import colours, notes, schema
+from nbsize.records.layer_columns import Column
 from nbsize.records.trace import PassName
 from nbsize.report import aggregate, fit, frames, headline, side_by_side
 from nbsize.report.hierarchy import optional_cells
@@ -16,7 +17,7 @@ from nbsize.widget.compare_table import opening_metric
 from nbsize.widget.explorer_table import plain
 from nbsize.widget.model_names import short_names
 
-_OVERHEAD = "Workspaces, the allocator's slack and allowances for the CUDA context and NCCL."
+_OVERHEAD = "The CUDA context, cuBLAS workspaces, fragmentation in the allocator, and NCCL."
 _DTYPES_NAMED = 2
 
 
@@ -84,12 +85,12 @@ def _title(frame: pd.DataFrame) -> str:
 
 def _facts(frame: pd.DataFrame) -> list[str]:
     texts = list(settings(frame).values())
-    return ["some of its layers", *texts] if is_part_of_a_model(frame) else texts
+    return ["only some layers", *texts] if is_part_of_a_model(frame) else texts
 
 
 def _notes(frame: pd.DataFrame) -> list[Note]:
     return [
-        *(Note(f"Unknown, {topic}:", text) for topic, text in notes.reasons(frame).items()),
+        *(Note(f"Unknown ({topic}):", text) for topic, text in notes.reasons(frame).items()),
         *(Note("", text) for text in notes.assumptions(frame)),
     ]
 
@@ -98,7 +99,7 @@ def _known(value: Any) -> int | None:
     return None if pd.isna(value) else int(value)
 
 
-def _total(column: schema.Column, value: Any, remark: str = "", label: str = "") -> Total:
+def _total(column: Column, value: Any, remark: str = "", label: str = "") -> Total:
     return Total(label or column.label, plain(column.meaning), column.unit, _known(value), remark)
 
 
@@ -112,9 +113,9 @@ def _totals(frame: pd.DataFrame) -> list[Total]:
         "bytes": "",
     }
     if sums.get("packed_bytes") not in (None, sums.get("weight_bytes")):
-        remarks["packed_bytes"] = "at nominal widths"
+        remarks["packed_bytes"] = "if stored tightly packed"
     if sums.get("activation_bytes") is not None:
-        remarks["activation_bytes"] = "one forward pass"
+        remarks["activation_bytes"] = "sum over one forward pass"
     declared = frames.declared_columns(frame)
     return [
         _total(declared[name], sums[name], remark)

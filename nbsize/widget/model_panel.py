@@ -25,7 +25,7 @@ from nbsize.widget.timelines import encode_timeline
 if TYPE_CHECKING:
     from nbsize.widget.explorer import Explorer
 
-_BUDGET_TOOLTIP = "The memory free on the device, to hold the peaks against. Empty: the card's."
+_BUDGET_TOOLTIP = "The free memory that the job must fit in. Leave it empty for the GPU's memory."
 #: The one among the usual controls that has no box, and so comes after those that have.
 _LAST = "checkpointing"
 _LAST_GOOD = "The figures are from the last trace that worked."

@@ -54,7 +54,7 @@ def worded_verdicts(
 def few_words(outcome: str, room: int | None, spare: int | None) -> str:
     """``room`` is what the budget leaves before the margin, and ``spare`` after it."""
     if outcome == "fits" and spare is not None:
-        return f"Fits, {format_bytes(spare)} {'spare' if spare == room else 'beyond the margin'}"
+        return f"Fits, {format_bytes(spare)} spare{'' if spare == room else ' after margin'}"
     if outcome == "does not fit" and room is not None:
         return f"Does not fit, {format_bytes(-room)} over"
     if outcome == "may fit" and spare is not None:
@@ -65,7 +65,7 @@ def few_words(outcome: str, room: int | None, spare: int | None) -> str:
 def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerdict:
     text = few_words(verdict.outcome, verdict.room_bytes, verdict.spare_bytes)
     if verdict.steps_until_full is not None:
-        text += f", full in {verdict.steps_until_full:,} steps"
+        text += f", out of memory in {verdict.steps_until_full:,} steps"
     explained_by_notes = {
         "unknown": bool(notes.reasons(frame)) and not is_part_of_a_model(frame),
         "leaks": bool(notes.assumptions(frame)),

@@ -125,7 +125,7 @@ def test_controls_trace_again_and_say_what_they_refuse(run_notebook, tab):
     page.locator(".jp-Cell").nth(2).scroll_into_view_if_needed()
     # In the third step there are the input, three outputs of 1 MiB, and half a MiB for the layer.
     # Backward also copies the sum's gradient, which is as large as an output.
-    expect(page.locator(".verdict.leaks")).to_have_text(["! Leaks, full in 94 steps"])
+    expect(page.locator(".verdict.leaks")).to_have_text(["! Leaks, out of memory in 94 steps"])
 
 
 def test_no_verdict_outlives_its_controls(run_notebook, jupyter, tab, request):

@@ -53,7 +53,7 @@ def test_a_snapshot_that_knows_little(known):
 def test_nothing_alive():
     report = allocations().head(0).size_report
     assert report.by_line().empty
-    assert "0 B in all" in texts(report.chart())
+    assert "0 B in total" in texts(report.chart())
 
 
 def test_a_total_or_a_second_copy_is_refused():

@@ -62,9 +62,8 @@ def test_several_gpus_have_parts_of_their_own():
 def test_the_peak_chart_counts_the_margin():
     frame = trained().assign(train_margin_bytes=[20, 0, 0, 0], inference_margin_bytes=0)
     chart = frame.size_report.chart("peak", budget="1010B")
-    assert "may fit: it needs 1000 B of 1010 B, which leaves 10 B for a margin of 20 B" in said(
-        chart
-    )
+    assert "may fit: it needs 1000 B of 1010 B" in said(chart)
+    assert "the 10 B left is less than the safety margin of 20 B" in said(chart)
     assert {"Margin", "1020 B"} <= set(texts(chart))
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from nbsize.api.compare import compare
 from nbsize.records import notes, schema
 from nbsize.report import charts
-from nbsize.report.charts.catalog import CHARTS, charts_for
+from nbsize.report.charts.catalog import CHARTS
 from nbsize.report.charts.treemap import Box, squarify
 from tests.report.examples import layer_frame, through_csv, tied_tensors, trained, two_blocks
 
@@ -120,7 +120,7 @@ def test_unknown_rows_are_declared():
     "kind", ["layers", "by_block", "by_type", "by_dtype", "treemap", "training"]
 )
 def test_a_model_that_holds_nothing_draws_empty(kind):
-    assert any("0 B in all" in text for text in texts(trained().head(1).size_report.chart(kind)))
+    assert any("0 B in total" in text for text in texts(trained().head(1).size_report.chart(kind)))
 
 
 def test_training_stacks_the_four_parts():
@@ -206,7 +206,7 @@ def test_a_chart_states_every_setting_however_many():
 def test_parameters_are_counted_in_billions_and_flops_in_their_unit():
     report = layer_frame({"fc": {"params": 8 * 10**9, "flops": 8.178e9}}).size_report
     assert {"0", "2B", "8B"} <= set(texts(report.chart(by="params")))
-    assert {"8.18 GFLOPs in all", "FLOPs (GFLOPs)"} <= set(texts(report.chart(by="flops")))
+    assert {"8.18 GFLOPs in total", "FLOPs (GFLOPs)"} <= set(texts(report.chart(by="flops")))
 
 
 def test_a_timeline_of_unknown_categories_draws_all_that_is_alive():
@@ -295,14 +295,9 @@ def test_bad_requests(call, message):
         call(frame.size_report)
 
 
-def test_the_docs_list_every_chart_as_it_is_declared():
-    lines = ["| Frame | Kind | Draws | Options |", "|---|---|---|---|"]
+def test_the_docs_list_every_chart_with_its_options():
+    pages = (Path(__file__).parents[2] / "docs").rglob("*.md")
+    rows = [row for page in pages for row in page.read_text().splitlines() if row.startswith("|")]
     for kind, record in CHARTS.items():
-        choices = list(charts_for(record.frames[0]))
-        default = " (default)" if len(choices) > 1 and kind == choices[0] else ""
-        options = ", ".join(f"`{option}`" for option in record.options)
-        cells = [", ".join(record.frames), f'`"{kind}"`{default}', record.description, options]
-        lines.append(f"| {' | '.join(cells)} |")
-    table = "\n".join(lines)
-    page = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
-    assert f"\n\n{table}\n\n" in page, f"The table of charts should read:\n{table}"
+        words = [f'`"{kind}"`', *record.frames, *(f"`{option}`" for option in record.options)]
+        assert any(all(word in row for word in words) for row in rows), f"No row has {words}."

@@ -118,7 +118,7 @@ def test_a_what_if_is_shown_by_its_packed_size_and_each_model_by_its_own_depth()
         assert rows["legend"][1] == "int4: 2.02 KiB (0.13\N{MULTIPLICATION SIGN})"
         assert rows["name"][0] == "h.* x4/x4/x2".replace("x", "\N{MULTIPLICATION SIGN}")
     assert both.size_report.chart().title.subtitle == [
-        "int4: what if packed at 4 bits, symmetric, per tensor"
+        "int4: as if quantized to 4 bits, symmetric, per tensor"
     ]
 
 
@@ -132,7 +132,7 @@ def test_names_that_differ_by_a_prefix_are_paired(order):
     both = compare(dict(list(models.items())[::order]))
     assert both["present"].all()
     assert set(both["parent"]) == {"transformer.h", "(model)"}
-    assert "under 'transformer'" in both.size_report.notes()[0]
+    assert "prefix 'transformer'" in both.size_report.notes()[0]
 
 
 def test_different_inputs_are_pointed_out():

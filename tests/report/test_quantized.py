@@ -83,7 +83,7 @@ def test_a_layer_with_several_matrices_is_not_half_quantized():
     layers = {"rnn": plain("LSTM", "(32, 8)", 512, bias=64), "fc": plain("Linear", "(8, 8)", 64)}
     result = layer_frame(layers, bits=32, scale_bytes=0).size_report.quantized(layers="*")
     assert result["bits"].tolist() == [32, 4]
-    assert result.size_report.notes()[-1].endswith("several weights: rnn.")
+    assert result.size_report.notes()[-1].endswith("several weight matrices: rnn.")
 
 
 def test_a_second_what_if_replaces_the_first():

@@ -59,7 +59,7 @@ def test_a_search_leaves_room_for_a_doubt_that_grows_with_the_batch():
 def test_a_made_up_input_gets_a_yes_that_names_it():
     frame = through_csv(nbsize.frame(nn.Embedding(9, 64), device="T4"))
     assert "Assumed input int64 (1, 128)" in frame.size_report.verdict()["reason"]["train"]
-    with pytest.warns(nbsize.AssumptionWarning, match="batch of 1 was made up"):
+    with pytest.warns(nbsize.AssumptionWarning, match="assumed a batch of 1"):
         assert frame.size_report.fits()
 
 

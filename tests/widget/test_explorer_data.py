@@ -82,7 +82,7 @@ def test_a_pass_that_did_not_run_is_explained_and_not_shown_by_default():
     usual = {column["name"] for column in meta["columns"] if column["priority"] is not None}
     assert usual == {"type", "params", "weight_bytes", "activation_bytes", "inference_peak_bytes"}
     assert [peak["peak"] for peak in meta["summary"]["peaks"]] == [None, 24_192]
-    assert meta["summary"]["notes"] == [{"label": "Unknown, training:", "text": "No loss."}]
+    assert meta["summary"]["notes"] == [{"label": "Unknown (training):", "text": "No loss."}]
 
 
 def test_on_cuda_a_budget_is_held_against_more_than_the_peak():
@@ -102,7 +102,7 @@ def test_on_cuda_a_budget_is_held_against_more_than_the_peak():
 def test_some_layers_have_no_peak_of_their_own():
     summary = sent(samples.net().query("type == 'Linear'"))[0]["summary"]
     assert [peak["peak"] for peak in summary["peaks"]] == [None]
-    assert summary["facts"][0] == "some of its layers"
+    assert summary["facts"][0] == "only some layers"
 
 
 def test_added_columns_are_shown_but_not_summed():

@@ -4,7 +4,7 @@ import { classOf, markOf } from "./outcomes";
 
 /** A part smaller than this share of the bar cannot be seen in it. */
 const LEAST_IN_LEGEND = 0.002;
-const MARGIN = "All that could still be missing. A pass fits only if there is room for it too.";
+const MARGIN = "The safety margin: how much more than predicted the job could need.";
 
 export interface Judged {
   budget: number | null;

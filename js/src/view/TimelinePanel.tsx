@@ -91,7 +91,7 @@ function Split({ timeline, step }: { timeline: Timeline; step: number }) {
       {timeline.overhead > 0 && (
         <li
           style={{ "--hue": "var(--hue-7)" }}
-          title="What a budget must hold beyond tensors: CUDA's overhead, and the margin."
+          title="Memory needed on top of tensors: CUDA's overhead and the safety margin."
         >
           Overhead <b>{format(timeline.overhead, "bytes")}</b>
         </li>

@@ -18,7 +18,7 @@ function cost(extraFlops: number | null): string {
 function heading({ rows }: Advice): string {
   if (rows.some((row) => row.outcome === "fits")) return "Ways to fit, cheapest first";
   const someMay = rows.some((row) => row.outcome === "may fit");
-  return someMay ? "No way that is sure to fit was found" : "No way that fits was found";
+  return someMay ? "No change is sure to make it fit" : "No change makes it fit";
 }
 
 interface Props {

@@ -41,7 +41,9 @@ def layers(frame: pd.DataFrame, by: str | None = None, n: int = DEFAULT_BARS) ->
 def by_block(frame: pd.DataFrame, by: str | None = None, n: int = DEFAULT_BARS) -> alt.LayerChart:
     by = style.drawn_metric(frame, by)
     amounts = folded_blocks(frame.fillna({by: 0}), by)[by]
-    return _bars(frame, by, amounts, n, ": largest layers, repeats folded", "layer")
+    return _bars(
+        frame, by, amounts, n, ": largest layers, with repeated blocks added together", "layer"
+    )
 
 
 def by_type(frame: pd.DataFrame, by: str | None = None, n: int = DEFAULT_BARS) -> alt.LayerChart:

@@ -91,7 +91,7 @@ def peak(
 
 def _leak(frame: pd.DataFrame) -> list[str]:
     growth = frame["growth_bytes"].sum() if "growth_bytes" in frame else 0
-    return [f"It grows by {format_bytes(growth)} with each step"] if growth else []
+    return [f"Memory grows by {format_bytes(growth)} with each step"] if growth else []
 
 
 def stacked(

@@ -9,8 +9,9 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from nbsize.records import notes, schema
+from nbsize.records import notes
 from nbsize.records.colours import GREY, PALETTE, VERMILION
+from nbsize.records.layer_columns import Unit
 from nbsize.records.units import bytes_unit, flops_unit, format_bytes, format_flops, parse_bytes
 from nbsize.report import frames
 from nbsize.report.charts.notebook_display import OfflineChart
@@ -33,7 +34,7 @@ class Quantity:
     """How a column is drawn: in the one unit that suits its largest value."""
 
     label: str
-    unit: schema.Unit
+    unit: Unit
     divisor: float
     axis_unit: str
 
@@ -47,9 +48,9 @@ class Quantity:
         if column is None:
             return cls(name, "count", 1, "")
         if column.unit == "bytes":
-            return cls.of_bytes(column.chart_label or column.label, largest)
+            return cls.of_bytes(column.long_label or column.label, largest)
         if column.unit == "flops":
-            return cls(column.chart_label or column.label, column.unit, *flops_unit(largest))
+            return cls(column.long_label or column.label, column.unit, *flops_unit(largest))
         return cls(column.label, column.unit, 1, "")
 
     @property
@@ -104,7 +105,7 @@ def heading(frame: pd.DataFrame, text: str, *remarks: str) -> alt.Title:
     """
     about = [str(notes.facts(frame).get("model") or ""), *settings(frame).values()]
     if is_part_of_a_model(frame) and any(about):
-        about.insert(1, "some of its layers")
+        about.insert(1, "only some layers")
     subtitle = [*_flowed(about), *(line for remark in remarks for line in _wrapped(remark))]
     return alt.Title(
         text,
@@ -123,7 +124,7 @@ def total_remark(amounts: pd.Series, quantity: Quantity) -> str:
     unknown = int(amounts.isna().sum())
     if unknown:
         return f"Rows of unknown size are left out ({unknown:,})"
-    return f"{quantity.text(amounts.sum())} in all"
+    return f"{quantity.text(amounts.sum())} in total"
 
 
 def with_labels(rows: pd.DataFrame) -> pd.DataFrame:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from nbsize.analysis.verdict import PASS_LABELS, Need, judge
 from nbsize.records import colours, schema
+from nbsize.records.layer_columns import INFERENCE_COLUMNS
 from nbsize.records.trace import PassName
 from nbsize.records.units import format_bytes
 from nbsize.report import fit, frames, needs
@@ -85,7 +86,7 @@ def _label(column: str) -> str:
 
 def _pass_of(frame: pd.DataFrame, column: str) -> PassName:
     """The pass that a budget is held against while ``column`` is drawn."""
-    if column.startswith("inference_") or column in schema.INFERENCE_COLUMNS:
+    if column.startswith("inference_") or column in INFERENCE_COLUMNS:
         return "inference"
     return "train" if column.startswith("train_") else fit.asked_pass(frame)
 
@@ -117,16 +118,18 @@ def _verdict_remarks(
     ]
     if not all(table["fits"].all() for table in figures.values()):
         is_unsure = any(table["outcome"].eq("may fit").any() for table in figures.values())
-        counts.append(f"{marks} do not fit{', or only may' if is_unsure else ''}.")
+        counts.append(f"{marks} do not fit{', or are not sure to' if is_unsure else ''}.")
     remarks = [" ".join(counts)]
     # If the pass that was asked about failed, the other's verdict must not stand alone.
     asked = fit.asked_pass(frame)
     if not frames.are_known(frame, [f"{asked}_required_bytes"]):
         remarks.insert(0, judge(Need(None), budget).describe(PASS_LABELS[asked]))
     if not figures.keys() <= _PASSES.keys():
-        remarks.append("What is drawn is only a part of what the budget must hold.")
+        remarks.append("The job needs more memory than this column shows.")
     elif "growth_bytes" in frame and frame["growth_bytes"].any():
-        remarks.append("A step that leaks never fits, since it runs out later.")
+        remarks.append(
+            "A job that leaks memory does not count as fitting, since it runs out later."
+        )
     return remarks
 
 

@@ -62,7 +62,7 @@ def timeline(frame: pd.DataFrame, budget: float | str | None = None) -> alt.Laye
     if asked is not None:
         remarks.append(_verdict(need, int(highest["live_bytes"]), asked, _subject(frame)))
     elif needed is not None and needed != highest["live_bytes"]:
-        remarks.append(f"A budget must hold {format_bytes(needed)}, overhead included")
+        remarks.append(f"Needs {format_bytes(needed)} with overhead and the safety margin")
     heading = style.heading(frame, "Memory through the step", *remarks)
     return style.assemble(layers, heading, style.HEIGHT)
 

@@ -25,7 +25,7 @@ _SHORTEST_LINE = 40
 #: For output that goes to a function, a file or a pipe, where no terminal sets a width.
 _UNBOUND_LINE = 120
 _NAMED_SETTINGS = ("device", "precision", "optimizer")
-_SUMS = "The sums count memory that is not all alive at once. To see what fits, use the peaks."
+_SUMS = "The sums add up memory that is never all in use at once. To see what fits, use the peaks."
 
 
 def summary(

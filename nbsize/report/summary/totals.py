@@ -14,7 +14,9 @@ from nbsize.report.names import printable
 from nbsize.report.wholeness import is_part_of_a_model
 
 #: Totals that could be taken for a requirement.
-_CAVEATS = {"activation_bytes": " (a sum, not a peak)"}
+_CAVEATS = {"activation_bytes": " (summed over the forward pass, so not a peak)"}
+#: These get a line each, unless they are 0 or unknown.
+_AMOUNTS = ("other", "activation", "kv_cache", "saved", "grad", "optimizer", "growth")
 _WORK = {"flops": "Forward pass", "train_flops": "Training step"}
 
 
@@ -36,9 +38,9 @@ def peak_lines(frame: pd.DataFrame) -> Iterator[tuple[str, str]]:
         if communication := figures.get(schema.COMMUNICATION):
             remarks.append(f"{format_bytes(communication)} of it for communication")
         if required is not pd.NA and required != highest:
-            remarks.append(f"{format_bytes(required)} with CUDA's overhead")
+            remarks.append(f"{format_bytes(required)} with the CUDA context and other overhead")
             if nccl := figures.get("nccl_bytes"):
-                remarks[-1] += f", of which {format_bytes(nccl)} is NCCL's"
+                remarks[-1] += f", of which {format_bytes(nccl)} is for NCCL"
         yield label, format_bytes(highest) + (f" ({'; '.join(remarks)})" if remarks else "")
     card = needs.card_of(frame)
     if card and card.memory_bytes:
@@ -99,9 +101,10 @@ def _weights(frame: pd.DataFrame, totals: dict[str, int]) -> Iterator[tuple[str,
 
 
 def _amounts(totals: dict[str, int]) -> Iterator[tuple[str, str]]:
-    for name, column in schema.LAYER_COLUMNS.items():
-        if column.summary_label and totals.get(name):
-            yield column.summary_label, format_bytes(totals[name]) + _CAVEATS.get(name, "")
+    for column in (schema.LAYER_COLUMNS[f"{name}_bytes"] for name in _AMOUNTS):
+        if total := totals.get(column.name):
+            label = column.long_label or column.label
+            yield label, format_bytes(total) + _CAVEATS.get(column.name, "")
     for name, label in _WORK.items():
         if totals.get(name):
             yield label, format_flops(totals[name])

@@ -1,0 +1,295 @@
+"""The columns of a layer frame, and the record that declares a column of any frame."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from nbsize.records import colours
+
+Unit = Literal["text", "count", "bytes", "MB", "bits", "ratio", "flag", "flops"]
+_DTYPES = {"text": "string", "count": "Int64", "bytes": "Int64", "flag": "bool"}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    #: Its header in the explorer.
+    label: str
+    #: For the explorer's tooltips and the column reference.
+    meaning: str
+    unit: Unit
+    #: Whether rows aggregate by their sum. The other columns describe a row.
+    additive: bool = False
+    #: Whether a compare frame has it. An additive one gets a difference and a ratio too.
+    compared: bool = False
+    #: Whether a sweep has its total.
+    swept: bool = False
+    #: The explorer shows those with a priority by default, and drops the highest when narrow.
+    priority: int | None = None
+    #: Where ``label`` is too terse: in a chart's title, and on the text summary's line of totals.
+    long_label: str | None = None
+    #: For a column that adds up the bytes of a layer's tensors, the roles of those tensors.
+    roles: tuple[str, ...] = ()
+    #: For a category of live memory, the colour of its part of a stack.
+    colour: str = colours.GREY
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPES.get(self.unit, "Float64")
+
+
+text = partial(Column, unit="text")
+count = partial(Column, unit="count")
+memory = partial(Column, unit="bytes", additive=True)
+#: An amount that a comparison and a sweep have too.
+_key_memory = partial(Column, unit="bytes", additive=True, compared=True, swept=True)
+#: FLOPs are stored as floats, since a large model's sum can pass 2^63.
+_flops = partial(Column, unit="flops", additive=True, compared=True, swept=True)
+
+
+def by_name(*columns: Column) -> dict[str, Column]:
+    return {column.name: column for column in columns}
+
+
+_PASSES = (("inference", "Inference"), ("train", "Training"))
+
+PLACE = (
+    text("layer", "Layer", "The dotted path, as in `named_modules()`. The root is `(model)`."),
+    text("type", "Type", "The layer's class name.", priority=6),
+    text("parent", "Parent", "The layer that contains this layer."),
+    count("depth", "Depth", "The number of levels below the root."),
+)
+PARAMS = (
+    count(
+        "params",
+        "Params",
+        "The number of parameters. Quantized weights count as they would unpacked, without scales.",
+        additive=True,
+        compared=True,
+        swept=True,
+        priority=2,
+    ),
+    count(
+        "trainable_params",
+        "Trainable",
+        "The number of parameters that require grad.",
+        additive=True,
+        compared=True,
+    ),
+)
+
+#: Columns that need no forward pass. A `bytes_<dtype>` column per dtype follows `weight_bytes`.
+WEIGHT_COLUMNS = by_name(
+    *PLACE,
+    count(
+        "rows_inside",
+        "Rows inside",
+        "The number of rows under this layer. nbsize uses it to tell that a frame was filtered.",
+    ),
+    text("dtype", "Dtype", "The dtypes of the parameters, or else of the buffers.", compared=True),
+    text("device", "Device", "The device that the layer's tensors are on now."),
+    text("weight_shape", "Weight shape", "The unpacked shape of the layer's (first) weight."),
+    text("bias_shape", "Bias shape", "The shape of the layer's (first) bias."),
+    text("shared_with", "Shared with", "The layers under which its tied weights are counted."),
+    *PARAMS,
+    memory("param_bytes", "Param memory", "The memory of the parameters.", roles=("parameter",)),
+    memory("buffer_bytes", "Buffers", "The memory of the buffers.", roles=("buffer",)),
+    _key_memory(
+        "weight_bytes",
+        "Weights",
+        "Parameters plus buffers, with any quantization scales. For a model on the meta device, "
+        "what they will take once loaded.",
+        roles=("parameter", "buffer"),
+        priority=0,
+    ),
+    memory(
+        "other_bytes",
+        "Other",
+        "Other tensors that the layer holds now: plain attributes and `.grad`.",
+        roles=("gradient", "attribute"),
+        long_label="Other tensors",
+    ),
+    Column("bits", "Bits", "Bits per weight. For GGUF, scales included.", "bits", compared=True),
+    memory(
+        "packed_bytes",
+        "Packed",
+        "The size with weights packed at `bits`, plus biases, scales and zero points. It equals "
+        "`weight_bytes` for an unquantized layer, and is not a file size.",
+        compared=True,
+        long_label="Packed size",
+    ),
+    memory("scale_bytes", "Scales", "The part of `packed_bytes` that is scales and zero points."),
+)
+
+#: From the inference pass, or from the training forward where no inference pass ran.
+FORWARD_COLUMNS = by_name(
+    count("calls", "Calls", "How many times the layer was called in one forward pass."),
+    text("inputs", "Inputs", "The layers whose outputs this layer reads."),
+    text("output_shape", "Output shape", "The output shapes. A bar separates calls that differ."),
+    count("output_elements", "Output elements", "The elements in `output_bytes`.", additive=True),
+    memory(
+        "output_bytes",
+        "Output",
+        "The size of a leaf layer's outputs over all its calls, views included. On the `(input)` "
+        "row, the size of the inputs.",
+    ),
+    _key_memory(
+        "activation_bytes",
+        "Activations",
+        "The memory that the layer's own ops allocate in forward. Views and in-place ops add none.",
+        priority=3,
+    ),
+    Column("activation_mb", "Activations (MB)", "`activation_bytes` / 10^6.", "MB", additive=True),
+    _flops(
+        "flops",
+        "FLOPs",
+        "The FLOPs of the layer's own matrix products, convolutions and attention in forward. A "
+        "multiply-add counts as two.",
+    ),
+)
+
+INFERENCE_COLUMNS = by_name(
+    _key_memory("kv_cache_bytes", "KV cache", "The layer's part of a decoder's key-value cache."),
+    memory("inference_bytes", "Inference sum", "Weights plus activations. A sum, not a peak."),
+    memory(
+        "inference_peak_bytes",
+        "Inference peak",
+        "The memory that the layer holds at the moment of the inference peak.",
+        compared=True,
+        priority=7,
+    ),
+    text("inference_peak_phase", "Inference peak: phase", "The phase of the inference peak."),
+    memory(
+        "inference_peak_activation_bytes",
+        "Inference peak: activations",
+        "The part of `inference_peak_bytes` that is activations.",
+    ),
+    memory(
+        "inference_peak_temporary_bytes",
+        "Inference peak: temporaries",
+        "The part of `inference_peak_bytes` that is a kernel's scratch memory.",
+    ),
+)
+
+TRAINING_COLUMNS = by_name(
+    _key_memory(
+        "saved_bytes",
+        "Saved",
+        "The layer's tensors that autograd saves for backward, with autocast's copies of weights.",
+        long_label="Saved for backward",
+    ),
+    _key_memory("grad_bytes", "Gradients", "The gradients of the layer's parameters."),
+    _key_memory(
+        "optimizer_bytes",
+        "Optimizer",
+        "The optimizer's state for the layer's parameters.",
+        roles=("optimizer",),
+        long_label="Optimizer state",
+    ),
+    memory(
+        "train_bytes",
+        "Training sum",
+        "Weights, saved tensors, gradients and optimizer state. A sum, not a peak.",
+    ),
+    memory(
+        "train_peak_bytes",
+        "Training peak",
+        "The memory that the layer holds at the moment of the training peak.",
+        compared=True,
+        priority=4,
+    ),
+    text("train_peak_phase", "Training peak: phase", "The phase of the training peak."),
+    memory(
+        "train_peak_activation_bytes",
+        "Training peak: activations",
+        "The part of `train_peak_bytes` that forward or the loss allocated.",
+    ),
+    memory(
+        "train_peak_grad_bytes",
+        "Training peak: gradients",
+        "The part of `train_peak_bytes` that is gradients of parameters.",
+    ),
+    memory(
+        "train_peak_temporary_bytes",
+        "Training peak: temporaries",
+        "The part of `train_peak_bytes` that backward, the optimizer or a kernel uses briefly.",
+    ),
+    _flops(
+        "train_flops",
+        "Training FLOPs",
+        "As `flops`, for a whole step on one batch: forward, the loss, backward with what it "
+        "recomputes, and the optimizer.",
+    ),
+)
+
+#: From the training step, or from inference where only that leaks.
+GROWTH_COLUMNS = by_name(
+    memory(
+        "growth_bytes",
+        "Leak",
+        "The memory that leaks in each step, under the layer that keeps it. 0 if nothing leaks.",
+        swept=True,
+        long_label="Leaked by each step",
+    )
+)
+
+_OVERHEADS = (
+    ("workspace", "workspaces", "The workspaces that cuBLAS allocates"),
+    ("slack", "fragmentation", "What the allocator loses to rounding and fragmentation"),
+    ("cached", "allocator cache", "Cached memory that the allocator would release if it ran short"),
+)
+#: Present on a device with a caching allocator. They belong to no layer, so the root has them.
+CUDA_COLUMNS = by_name(
+    *(
+        memory(f"{name}_{part}_bytes", f"{label}: {words}", f"{meaning}, in {label.lower()}.")
+        for name, label in _PASSES
+        for part, words, meaning in _OVERHEADS
+    )
+)
+
+#: Present with those.
+CARD_COLUMNS = by_name(
+    memory("context_bytes", "CUDA context", "The memory set aside for the CUDA context."),
+    memory("nccl_bytes", "NCCL", "Several GPUs only: the memory set aside for NCCL."),
+    memory(
+        "host_peak_bytes",
+        "Host peak",
+        "The layer's part of the peak in host (CPU) memory, in the pass that needs more of it.",
+        swept=True,
+    ),
+)
+
+MARGIN_MEANING = (
+    "The safety margin: how much more than predicted the job could need. `<NA>` if nbsize cannot "
+    "put a limit on that."
+)
+
+#: What a verdict needs beyond the peaks, as columns so that CSV keeps it. The root has them.
+MARGIN_COLUMNS = by_name(
+    text("card", "Card", "The device that was sized: the name of a GPU, `cuda` or `cpu`."),
+    text("main_pass", "Main pass", "The pass that `fits()` judges: `train` or `inference`."),
+    *(
+        memory(f"{name}_margin_bytes", f"{label}: margin", MARGIN_MEANING)
+        for name, label in _PASSES
+    ),
+    *(
+        text(
+            f"{name}_doubts", f"{label}: margin reasons", f"The reasons for `{name}_margin_bytes`."
+        )
+        for name, label in _PASSES
+    ),
+    text("leaks", "Leaks", "The passes that leak `growth_bytes` in each step."),
+    text("premises", "Assumptions", "What nbsize assumed about the job, such as its batch size."),
+)
+
+#: Present where the model is spread over several ranks.
+RANK_COLUMNS = by_name(
+    *(
+        memory(
+            f"{name}_peak_communication_bytes",
+            f"{label} peak: communication",
+            f"The part of `{name}_peak_bytes` that is all-gathered weights and collective buffers.",
+        )
+        for name, label in _PASSES
+    )
+)
