@@ -1,60 +1,35 @@
-"""See where a model's memory goes, and whether it will fit, without allocating it."""
+"""See where a model's memory goes, and whether it will fit, without allocating it.
+
+Start with `nbsize.frame(model)`, which returns a pandas DataFrame with a row per layer. Its
+`df.size_report` methods give the peak, a verdict, summaries and charts. In a notebook,
+`nbsize.show(model)` opens an explorer. If the model does not fit, try `nbsize.advise`.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nbsize.accessor  # noqa: F401  (registers df.size_report)
 from nbsize.records.errors import AssumptionWarning, TraceError
 from nbsize.version import __version__
 
-if TYPE_CHECKING:
-    from nbsize import widget as widget
-    from nbsize.api.advise import advise
-    from nbsize.api.allocations import allocations
-    from nbsize.api.compare import compare
-    from nbsize.api.frame import frame, tensors
-    from nbsize.api.gpus import gpus
-    from nbsize.api.max_batch_size import max_batch_size
-    from nbsize.api.max_sequence_length import max_sequence_length
-    from nbsize.api.measure import measure
-    from nbsize.api.show import show
-    from nbsize.api.sweep import sweep
-    from nbsize.api.timeline import timeline
-
-__all__ = [
-    "AssumptionWarning",
-    "TraceError",
-    "__version__",
-    "advise",
-    "allocations",
-    "compare",
-    "frame",
-    "gpus",
-    "max_batch_size",
-    "max_sequence_length",
-    "measure",
-    "show",
-    "sweep",
-    "tensors",
-    "timeline",
-]
-
 #: The module of ``nbsize.api`` that has each function. They are loaded on first use, because torch
-#: and the widget take seconds to import.
+#: and the widget take seconds to import. Editors read ``__init__.pyi`` instead.
 _MODULES = {
-    "advise": "advise",
-    "allocations": "allocations",
+    "advise": "fitting",
+    "allocations": "peaks",
     "compare": "compare",
-    "frame": "frame",
-    "gpus": "gpus",
-    "max_batch_size": "max_batch_size",
-    "max_sequence_length": "max_sequence_length",
+    "frame": "frames",
+    "gpus": "frames",
+    "max_batch_size": "fitting",
+    "max_sequence_length": "fitting",
     "measure": "measure",
     "show": "show",
     "sweep": "sweep",
-    "tensors": "frame",
-    "timeline": "timeline",
+    "tensors": "frames",
+    "timeline": "peaks",
 }
+__all__ = ["AssumptionWarning", "TraceError", "__version__"]
+__all__ += _MODULES
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from nbsize.options.keywords import CHART_OPTIONS, EXPLORER_SETTINGS, documented
 from nbsize.records.errors import AssumptionWarning
 from nbsize.report import aggregate, allocation_sums, estimates, fit, frames, ncdu
 from nbsize.report import peak as peaks
@@ -26,12 +27,14 @@ FilePath = str | os.PathLike[str]
 
 @pd.api.extensions.register_dataframe_accessor("size_report")
 class SizeReport:
-    """Computes from columns alone, so a filtered frame works, and one read from CSV or parquet.
+    """Peaks, verdicts, sums, charts and exports for any DataFrame that nbsize returns.
 
-    Aggregates are indexed by their key and keep the frame's column names. They add ``layers``,
-    a count, and ``share``, the fraction of the frame's total of ``by`` (by default the memory of
-    the weights). A sum with an unknown part is ``<NA>``. On a compare frame they are computed for
-    each model, under a ``model`` index level.
+    Start with `summary()`, `peak()`, `verdict("24GiB")` or `chart()`. The methods use only the
+    frame's columns, so they also work on a filtered frame, or on one read from CSV or parquet.
+
+    The `by_` methods and `tree()` keep the frame's column names, and add two columns: `layers`
+    counts the layers in the row, and `share` is the row's fraction of the total. A sum with an
+    unknown part is `<NA>`. For a frame from `nbsize.compare`, each model is summed separately.
     """
 
     def __init__(self, frame: pd.DataFrame) -> None:
@@ -51,110 +54,185 @@ class SizeReport:
         return allocation_sums.grouped(rows, column, purpose)
 
     def totals(self) -> Any:
-        """The sum of every amount, as a Series; for a compare frame, a row per model."""
+        """Sum every column of bytes, parameters or FLOPs, and return the sums as a Series.
+
+        For a frame from `nbsize.compare`, the result is a DataFrame with a row per model.
+        """
         rows = self._amounts()
         if frames.kind_of(rows) == "compare":
             return aggregate.totals_by_model(rows)
         return aggregate.totals(rows)
 
     def by_type(self, *, by: str | None = None) -> pd.DataFrame:
-        """A row per layer type, largest first."""
+        """Sum by layer type, such as `Conv2d`: a row per type, largest first.
+
+        Args:
+            by: The column that sets the order and `share`, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         return aggregate.per_model(self._rows(), lambda rows: aggregate.by_type(rows, by))
 
     def by_dtype(self) -> pd.DataFrame:
-        """A row per storage dtype, largest first. Of a layer frame, only the weights are split."""
+        """Sum by dtype: a row per dtype, largest first.
+
+        For a frame from `nbsize.frame`, only the weights are split. Frames from `nbsize.tensors`
+        and `nbsize.allocations` work too.
+        """
         if frames.kind_of(self._frame) == "allocations":
             return self._allocations_by("dtype", "by_dtype()")
         return aggregate.by_dtype(frames.normalized(self._frame, "layer", "tensor"))
 
     def by_line(self) -> pd.DataFrame:
-        """Of ``nbsize.allocations``: a row per source line, largest first."""
+        """Sum a frame from `nbsize.allocations` by source line, largest first."""
         return self._allocations_by("source", "by_line()")
 
     def by_layer(self) -> pd.DataFrame:
-        """Of ``nbsize.allocations``: a row per layer, largest first."""
+        """Sum a frame from `nbsize.allocations` by layer, largest first."""
         return self._allocations_by("layer", "by_layer()")
 
     def by_op(self) -> pd.DataFrame:
-        """Of ``nbsize.allocations``: a row per operator, largest first."""
+        """Sum a frame from `nbsize.allocations` by operator, largest first."""
         return self._allocations_by("op", "by_op()")
 
     def by_depth(self, n: int = 1, *, by: str | None = None) -> pd.DataFrame:
-        """The model cut off at depth ``n``, where each layer takes in everything below it."""
+        """Cut the model off at a depth, adding each deeper layer to its ancestor there.
+
+        Args:
+            n: The depth. The model's direct children are at depth 1.
+            by: The column that `share` is a fraction of, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         return aggregate.per_model(self._rows(), lambda rows: aggregate.by_depth(rows, n, by))
 
     def by_block(self, *, by: str | None = None) -> pd.DataFrame:
-        """The model with repeated blocks folded: one row ``h.*.attn``, whose ``layers`` is 12."""
+        """Sum the repeats of each layer across the model's blocks.
+
+        For example, `h.0.attn` to `h.11.attn` become one row, `h.*.attn`, whose `layers` is 12.
+
+        Args:
+            by: The column that `share` is a fraction of, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         return aggregate.per_model(self._rows(), lambda rows: aggregate.by_block(rows, by))
 
     def tree(self, *, by: str | None = None) -> pd.DataFrame:
-        """A row per layer with the totals of its subtree. The first row is the whole model."""
+        """Give each layer the totals of itself and all the layers inside it.
+
+        The first row is the whole model. The rows overlap, so do not add them up.
+
+        Args:
+            by: The column that `share` is a fraction of, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         return aggregate.per_model(self._rows(), lambda rows: aggregate.tree(rows, by))
 
     def top(self, n: int = 10, by: str | None = None) -> pd.DataFrame:
-        """The ``n`` largest rows, with ``by`` and its ``share`` moved next to the name."""
+        """Return the largest rows, with the ranking column and its `share` next to the name.
+
+        Args:
+            n: How many rows to return.
+            by: The column that ranks the rows, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         return aggregate.per_model(self._amounts(), lambda rows: aggregate.top(rows, n, by))
 
     def layer_range(self, first: Pattern, last: Pattern) -> pd.DataFrame:
-        """The rows from one layer to another, in either order, with all that the two contain.
+        """Return the rows from one layer to another, including the layers inside those two.
 
-        Each is a layer's name or a regex. One that matches no layer is an error.
+        Args:
+            first: A layer's name or a regular expression, such as `"layer2"`.
+            last: The other end. The two may be given in either order.
+
+        Raises:
+            ValueError: One of the two matches no layer.
         """
         rows = self._rows()
         return rows[in_range(rows, first, last)]
 
     def peak(self, cuda_context: int | str | None = None) -> pd.DataFrame:
-        """The training and inference peaks in bytes, split by what is alive at that moment.
+        """Return the peak memory in bytes, with a row each for `train` and `inference`.
 
-        ``cuda_context`` replaces the card's allowance for the CUDA context.
+        `peak_bytes` is the sum of the weights, inputs, activations, gradients, optimizer state and
+        temporaries that are alive at that moment, each of which has a column. `required_bytes` is
+        what the device must have free. On a GPU that includes the CUDA context, workspaces and the
+        allocator's cache.
+
+        Args:
+            cuda_context: The memory to allow for the CUDA context, such as `"500MiB"`. By default
+                nbsize uses the figure in `nbsize.gpus()`.
         """
         layers = self._layers()
         frames.require(layers, peaks.required_columns(layers), "peak()")
         return peaks.peak(layers, cuda_context)
 
     def verdict(
-        self, memory: int | str | None = None, *, cuda_context: int | str | None = None
+        self, memory: float | str | None = None, *, cuda_context: int | str | None = None
     ) -> pd.DataFrame:
-        """A row per pass, on whether it fits a budget, a card, or by default the frame's own card.
+        """Say whether the model fits, with a row each for `train` and `inference`.
 
-        ``outcome`` is ``fits`` if there is room for ``required_bytes`` and for ``margin_bytes``,
-        which is all that could still be missing. With room for only the first it is ``may fit``.
-        The others are ``does not fit``, ``leaks`` and ``unknown``, and ``reason`` says why. A
-        budget counts only up to the memory of the frame's card.
+        `outcome` is `fits` if the budget holds both `required_bytes` and `margin_bytes`, the
+        allowance for what nbsize may have missed. It is `may fit` if the budget holds only
+        `required_bytes`. The other outcomes are `does not fit`, `leaks` and `unknown`, and `reason`
+        explains each in a sentence.
 
-        A sweep has the rows for each of its own, and a comparison for each model.
+        For a sweep or a comparison, there are rows for each combination or model.
+
+        Args:
+            memory: The budget, as bytes, as text such as `"24GiB"`, or as a GPU's name. It defaults
+                to the memory of the GPU that the model was sized for, and is capped at that.
+            cuda_context: The memory to allow for the CUDA context, such as `"500MiB"`. By default
+                nbsize uses the figure in `nbsize.gpus()`.
         """
         rows = frames.normalized(self._frame, "layer", "sweep", "compare", "timeline")
         return fit.table(rows, memory, cuda_context)
 
-    def fits(self, memory: int | str | None = None, *, mode: str | None = None) -> bool:
-        """Whether the outcome of ``verdict(memory)`` for training is ``fits``.
+    def fits(self, memory: float | str | None = None, *, mode: str | None = None) -> bool:
+        """Return True if the outcome of `verdict(memory)` is `fits`. `may fit` gives False.
 
-        It is about inference with ``mode="eval"``, or if the frame was traced only for that. An
-        unknown outcome raises ``ValueError``. A yes warns with ``AssumptionWarning`` if it is for a
-        job that nbsize made up in part, as with a guessed batch size.
+        Args:
+            memory: The budget, as bytes, as text such as `"24GiB"`, or as a GPU's name. It defaults
+                to the memory of the GPU that the model was sized for, and is capped at that.
+            mode: `"train"` or `"eval"`. The default is training, unless the frame has only
+                inference.
+
+        Raises:
+            ValueError: The outcome is `unknown`.
+
+        Warns:
+            AssumptionWarning: The model fits, but nbsize assumed something, such as the batch size.
         """
         return self._why_it_does_not_fit(memory, mode) is None
 
-    def assert_fits(self, memory: int | str | None = None, *, mode: str | None = None) -> None:
-        """Raise ``AssertionError``, with the verdict's reason, unless ``fits``."""
+    def assert_fits(self, memory: float | str | None = None, *, mode: str | None = None) -> None:
+        """Like `fits`, for a test: raise `AssertionError`, with the figures, unless the model fits.
+
+        Args:
+            memory: The budget, as bytes, as text such as `"24GiB"`, or as a GPU's name. It defaults
+                to the memory of the GPU that the model was sized for, and is capped at that.
+            mode: `"train"` or `"eval"`. The default is training, unless the frame has only
+                inference.
+        """
         if reason := self._why_it_does_not_fit(memory, mode):
             raise AssertionError(reason)
 
-    def _why_it_does_not_fit(self, memory: int | str | None, mode: str | None) -> str | None:
+    def _why_it_does_not_fit(self, memory: float | str | None, mode: str | None) -> str | None:
         verdict, reason = fit.decide(self._layers(), memory, mode)
         if verdict.fits and verdict.premises:
             warnings.warn(" ".join(verdict.premises), AssumptionWarning, stacklevel=3)
         return None if verdict.fits else reason
 
     def lightning_estimate(self) -> pd.Series:
-        """Inputs, plus parameters, plus twice the leaves' outputs. A formula, not the peak."""
+        """Estimate memory as inputs + parameters + twice the outputs of the leaf layers, in bytes.
+
+        This common formula is here for comparison with other tools. To know what fits, use `peak`.
+        """
         return estimates.lightning_estimate(self._layers())
 
     def caffe2dml_estimate(self) -> pd.DataFrame:
-        """SystemML's Caffe2DML formula, a row per layer. It is not the peak.
+        """Estimate memory with the formula of SystemML's Caffe2DML: a row per layer.
 
-        It takes 8 bytes an element, and a gradient of every weight for each sample in the batch.
+        The formula takes 8 bytes an element, and a gradient of every weight for each sample in the
+        batch. It is here for comparison with other tools. To know what fits, use `peak`.
         """
         return estimates.caffe2dml_estimate(self._layers())
 
@@ -170,12 +248,23 @@ class SizeReport:
         scale_dtype: object = None,
         zero_point_dtype: object = None,
     ) -> pd.DataFrame:
-        """The frame with ``bits``, ``packed_bytes`` and ``scale_bytes`` as they would be.
+        """Estimate the size of the weights after quantization.
 
-        Linear and convolution layers are chosen, unless ``types`` (classes or their names) or
-        ``layers`` (globs) choose others; ``exclude`` takes globs too. ``group_size=None`` is a
-        scale per output channel and ``"tensor"`` one per layer. Scales default to the layer's
-        float dtype, and zero points to ``bits``.
+        The result is a copy of the frame with new `bits`, `packed_bytes` and `scale_bytes`. The
+        other columns, including the peaks, still describe the model as it is. For the peaks of a
+        quantized model, use `nbsize.frame(model, quantize="nf4")`.
+
+        Args:
+            bits: The bits per weight.
+            group_size: How many weights share a scale. None gives a scale per output channel, and
+                `"tensor"` a scale per layer.
+            types: The layer classes to quantize, or their names. The default is linear and
+                convolution layers.
+            layers: Glob patterns for the names of the layers to quantize, such as `"*.mlp"`.
+            exclude: Glob patterns for the names of layers to leave as they are.
+            symmetric: Pass False to add a zero point for each scale.
+            scale_dtype: The dtype of the scales. The default is the layer's float dtype.
+            zero_point_dtype: The dtype of the zero points. The default is integers of `bits` bits.
         """
         scheme = Scheme(bits, group_size, symmetric, scale_dtype, zero_point_dtype)
         return quantized(self._layers(), scheme, types, layers, exclude)
@@ -191,10 +280,17 @@ class SizeReport:
         line_length: int | None = None,
         print_fn: Callable[[str], object] | None = None,
     ) -> None:
-        """Print the settings and the peaks, a table of the layers down to ``depth``, and totals.
+        """Print the settings, the peaks, a table of the layers, and the totals.
 
-        ``show_shapes`` adds weight and bias shapes, and ``show_memory`` each layer's
-        ``train_bytes`` and ``inference_bytes``. ``print_fn`` gets each line as plain text.
+        Args:
+            depth: List layers only down to this depth. The default is all layers.
+            layer_range: List only the layers in `(first, last)`, each a name or a regular
+                expression. The totals still cover the whole frame.
+            show_trainable: Add a column that says whether each layer is trainable.
+            show_shapes: Add the shapes of each layer's weight and bias.
+            show_memory: Add each layer's `train_bytes` and `inference_bytes`.
+            line_length: The width, in characters. The default is the terminal's width.
+            print_fn: A function to call with each line as plain text, in place of printing it.
         """
         from nbsize.report.summary import Extras, summary
 
@@ -203,37 +299,60 @@ class SizeReport:
         summary(rows, depth, layer_range, extras, line_length, print_fn)
 
     def notes(self) -> list[str]:
-        """What was assumed, then why cells are ``<NA>``. Parquet keeps these; CSV does not."""
+        """List what nbsize assumed, and then why any cells are `<NA>`.
+
+        Saving a frame as parquet keeps its notes. CSV does not.
+        """
         frames.kind_of(self._frame)
         return frames.note_lines(self._frame)
 
+    @documented(CHART_OPTIONS, kind="One of the kinds above.")
     def chart(self, kind: str | None = None, **options: Any) -> "alt.LayerChart":
-        """An Altair chart.
+        """Draw an Altair chart. JupyterLab displays it without a network connection.
 
-        Each kind of frame has a default. ``docs/reports.md`` lists the others, and so does the
-        error for an unknown ``kind``. Where they apply, ``by`` picks the column, ``n`` the number
-        of bars, and ``budget="24GiB"`` draws a line and says whether the model fits.
+        The kinds of chart depend on which function made the frame. The first is the default, and
+        the options that each takes are in brackets.
 
-        In JupyterLab it displays without a network.
+        - `frame` and `tensors`: "layers", "by_block" and "by_type" (by, n), "by_dtype" (n), and
+          "treemap" (by).
+        - `frame` only: "training" (n) and "peak" (budget, cuda_context).
+        - `timeline`: "timeline" (budget).
+        - `allocations`: "by_line", "by_layer" and "by_op" (n).
+        - `sweep`: "sweep" (by, budget).
+        - `compare`: "compare" (by, n).
         """
         from nbsize.report import charts
 
         return charts.chart(self._frame, kind, **options)
 
+    @documented(
+        CHART_OPTIONS,
+        path="The file to write. Its name must end in `.svg`, `.png` or `.pdf`.",
+        kind="The kind of chart. The help for `chart` lists them.",
+    )
     def save_chart(self, path: FilePath, kind: str | None = None, **options: Any) -> None:
-        """Write ``chart(kind, **options)`` as SVG, PNG or PDF. Needs the ``export`` extra."""
+        """Save a chart as an image. This needs `pip install vl-convert-python`."""
         from nbsize.report import charts
 
         charts.save(self.chart(kind, **options), path)
 
+    @documented(EXPLORER_SETTINGS)
     def widget(self, **settings: Any) -> "Explorer":
-        """The interactive explorer. ``settings`` are its traits, such as ``memory="24GiB"``."""
+        """Explore this frame in a notebook, with a table of its layers and charts."""
         from nbsize.widget import Explorer
 
         return Explorer(self._frame, **settings)
 
     def to_ncdu(self, path: FilePath, *, by: str | None = None) -> None:
-        """Write a file for ``ncdu -f``, sized by the column ``by``. Tied weights are hard links."""
+        """Write a file to browse with `ncdu -f FILE`, in which layers are folders and files.
+
+        Tied weights appear as hard links, so they count once.
+
+        Args:
+            path: The file to write.
+            by: The column that gives the sizes, such as `"saved_bytes"`.
+                The default is the memory of the weights.
+        """
         ncdu.to_ncdu(frames.normalized(self._frame, "layer", "tensor"), path, by)
 
     def to_html(
@@ -241,17 +360,21 @@ class SizeReport:
         path: FilePath | None = None,
         *,
         fragment: bool = False,
-        memory: int | str | None = None,
+        memory: float | str | None = None,
         metric: str | None = None,
         timeline: pd.DataFrame | None = None,
         advice: pd.DataFrame | None = None,
     ) -> str | None:
-        """Write the explorer as a page that needs no kernel or network, or return it as text.
+        """Save the explorer as an HTML page that works offline and without Python.
 
-        With ``fragment=True`` it is a piece to embed in another page. ``memory`` is the budget,
-        by default the card's, and ``metric`` the column that sizes the icicle and the charts.
-        ``timeline`` and ``advice`` are the frames of ``nbsize.timeline`` and ``nbsize.advise``
-        for the same model and options.
+        Args:
+            path: The file to write. Without it, the HTML is returned as text.
+            fragment: Pass True for HTML to embed in another page, and not a whole page.
+            memory: The budget to check the peaks against, such as `"24GiB"`. It defaults to the
+                memory of the GPU that the model was sized for.
+            metric: The column that sets the sizes in the charts, such as `"train_bytes"`.
+            timeline: A frame from `nbsize.timeline` for the same model and options, to include.
+            advice: A frame from `nbsize.advise` for the same model and options, to include.
         """
         from nbsize.widget.html import to_html
 

@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -106,6 +107,10 @@ COLUMNS = {
 
 
 def bare_signature(function):
+    """As the function is written, before its options are listed in place of ``**options``."""
+    if hasattr(function, "__signature__") and not inspect.isclass(function):
+        written = types.FunctionType(function.__code__, {})
+        function = types.MethodType(written, ...) if inspect.ismethod(function) else written
     parameters = [
         item.replace(annotation=item.empty, default=item.empty)
         for item in inspect.signature(function).parameters.values()

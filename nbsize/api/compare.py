@@ -5,17 +5,28 @@ from typing import Any
 
 import pandas as pd
 
+from nbsize.api.frames import frame
+from nbsize.options.declared import OPTIONS
+from nbsize.options.keywords import FORWARD_KWARGS, documented
 from nbsize.report.frames import normalized
 from nbsize.report.side_by_side import align
 
 
+@documented(
+    FORWARD_KWARGS | OPTIONS,
+    models="A dict from names to frames from `nbsize.frame`, or to anything that `nbsize.frame` "
+    "takes. The inputs and options apply to each entry that is not a frame yet.",
+)
 def compare(models: Mapping[Any, Any], *inputs: Any, **options: Any) -> pd.DataFrame:
-    """Set models side by side: a row per layer and model, measured against the first model.
+    """Compare models layer by layer, against the first: a row per layer and model.
 
-    ``models`` maps names to layer frames, or to anything that ``nbsize.frame`` takes, which then
-    gets ``inputs`` and ``options``. Layers are matched by name, with a prefix added if only one
-    model has it. A layer that a model lacks has ``present`` False and amounts of 0, so each
-    ``<metric>_diff`` sums to the difference of the totals.
+    Layers are matched by name, allowing for a prefix that only one model has. If a model lacks a
+    layer, `present` is False and the amounts are 0. So each `<metric>_diff` column adds up to the
+    difference between the models' totals.
+
+    Example:
+        >>> both = nbsize.compare({"fp32": df, "int4": df.size_report.quantized(bits=4)})
+        >>> both.size_report.totals()
     """
     if not isinstance(models, Mapping):
         raise TypeError(
@@ -33,17 +44,9 @@ def compare(models: Mapping[Any, Any], *inputs: Any, **options: Any) -> pd.DataF
     frames = {}
     for name, model in named.items():
         try:
-            frames[name] = normalized(_as_frame(model, inputs, options), "layer")
+            sized = model if isinstance(model, pd.DataFrame) else frame(model, *inputs, **options)
+            frames[name] = normalized(sized, "layer")
         except Exception as error:
             error.add_note(f"While comparing {name!r}.")
             raise
     return align(frames)
-
-
-def _as_frame(model: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> pd.DataFrame:
-    if isinstance(model, pd.DataFrame):
-        return model
-    # Comparing finished frames should not cost an import of torch.
-    from nbsize.api.frame import frame
-
-    return frame(model, *inputs, **options)

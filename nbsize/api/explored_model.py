@@ -12,7 +12,7 @@ from nbsize.advice.length_search import sequence_input, sequence_length_of
 from nbsize.analysis.allocation_frames import lifetimes_frame
 from nbsize.analysis.live_bytes import timeline_frame
 from nbsize.analysis.model_frames import tensor_frame
-from nbsize.api.advise import advise
+from nbsize.api.fitting import advise
 from nbsize.libraries.linear_layers import linear_layers
 from nbsize.libraries.transformers.tensor_parallel import planned_parts
 from nbsize.models.recognition import built_once
@@ -24,7 +24,7 @@ from nbsize.run import what_if
 from nbsize.run.session import Session
 from nbsize.run.sizing import Sizing
 
-#: Stretching makes real tensors of ids, so a slip of the finger must not fill the machine.
+#: A longer input is built as real tensors of token ids, so a typo must not fill the host's memory.
 _LONGEST = 2**24
 #: The libraries that each option needs in order to alter a model.
 _LIBRARIES = {"lora": ("peft",), "quantize": ("transformers", "bitsandbytes")}
@@ -33,7 +33,7 @@ _LIBRARIES = {"lora": ("peft",), "quantize": ("transformers", "bitsandbytes")}
 @dataclasses.dataclass(frozen=True)
 class TracedModel:
     sizing: Sizing
-    #: From ``_what_it_takes``.
+    #: Which of ``lora``, ``quantize``, ``parallel`` and ``tp_plan`` this model supports.
     takes: frozenset[str]
 
     @property
@@ -77,7 +77,7 @@ class ExploredModel:
         self, model: object, inputs: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     ) -> None:
         self._model, self._inputs, self._kwargs = built_once(model), inputs, kwargs
-        #: The options that describe a made-up input, which can only be stretched when described.
+        #: The guessed input as options, since ``sequence_length`` needs an ``input_size``.
         self._made_up: dict[str, Any] = {}
         self._takes: frozenset[str] | None = None
 
@@ -105,9 +105,9 @@ class ExploredModel:
 
 
 def _what_it_takes(source: Source, sizing: Sizing) -> frozenset[str]:
-    """Those of the options that only some models take, which this one does."""
+    """Some options work only for some models. These are the ones that work for this model."""
     inventory, options = sizing.inventory, sizing.options
-    # Their checks are for the model as it is, and with one in force it has passed them.
+    # The checks below expect an unsharded model. An option that is in use has passed them.
     if options.parallel:
         inventory = dataclasses.replace(inventory, mesh_shape=())
     examples = {"lora": 8, "quantize": "nf4", "parallel": "ddp=2"}
@@ -124,6 +124,6 @@ def _what_it_takes(source: Source, sizing: Sizing) -> frozenset[str]:
 
 
 def _has_what_it_needs(alteration: str, source: Source) -> bool:
-    # A lone linear layer is a head, which neither alters.
+    # A lone linear layer is the output head, which neither LoRA nor quantization changes.
     has_layers = len(linear_layers(source.module)) > 1
     return has_layers and all(map(importlib.util.find_spec, _LIBRARIES[alteration]))

@@ -1,27 +1,45 @@
 """``nbsize.measure``."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, cast
 
 import pandas as pd
 import torch
 
-from nbsize.options.declared import parse_options
+from nbsize.options.declared import OPTIONS, parse_options
+from nbsize.options.keywords import documented
 from nbsize.records import schema
 from nbsize.records.errors import TraceError
 from nbsize.records.trace import PassName
 from nbsize.report.peak import peak
 from nbsize.run.session import Session
 
+_MODE = dataclasses.replace(
+    OPTIONS["mode"],
+    accepts='Literal["both", "train", "eval"]',
+    meaning='Whether to run a training step, an inference pass, or both.',
+)
+_DEVICE = dataclasses.replace(
+    OPTIONS["device"],
+    meaning='`"cpu"`, or `"cuda"` or a GPU\'s name to run on this machine\'s GPU. It defaults to '
+    'the model\'s device, and to `"cuda"` for a model on `meta`.',
+)
 
+
+@documented(OPTIONS | {"mode": _MODE, "device": _DEVICE})
 def measure(
     model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> pd.DataFrame:
-    """Run the traced passes for real, on a copy, and give measured beside predicted peaks.
+    """Check a prediction: run a copy of the model for real, and compare the peaks.
 
-    It takes the arguments of ``frame`` and returns a row each for ``train`` and ``inference``.
-    Unlike every other function it allocates: the device needs room for the copy and the pass.
-    On CUDA it empties the allocator's cache and resets its peak statistics.
+    The result has a row each for `train` and `inference`, with `predicted_bytes`, `measured_bytes`
+    and their `ratio`. This is the only function that allocates the model's memory, so the device
+    needs room for the copy and for the step. On a GPU it empties the allocator's cache and resets
+    its peak statistics.
+
+    Example:
+        >>> nbsize.measure(model, x, device="cpu")
     """
     parsed = parse_options(options)
     if parsed.mode == "weights":

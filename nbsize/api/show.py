@@ -5,19 +5,29 @@ from typing import Any
 
 import pandas as pd
 
-from nbsize.api.checkpoint import as_checkpoint, checkpoint_layers, checkpoint_tensors
+from nbsize.api.frames import as_checkpoint, checkpoint_layers, checkpoint_tensors
 from nbsize.options.declared import OPTIONS
+from nbsize.options.keywords import EXPLORER_SETTINGS, FORWARD_KWARGS, documented
 from nbsize.records.errors import suggestion
 from nbsize.widget.explorer import SETTINGS, Explorer
 from nbsize.widget.verdicts import given_bytes
 
 
+@documented(
+    FORWARD_KWARGS | OPTIONS | EXPLORER_SETTINGS,
+    model_or_frame="Anything that `nbsize.frame` takes, or a DataFrame from `nbsize.frame`, "
+    "`tensors` or `compare`. A DataFrame or a checkpoint takes only the explorer's settings, which "
+    "are listed last, from `memory` on.",
+)
 def show(model_or_frame: object, /, *inputs: Any, **options: Any) -> Explorer:
-    """Explore a model, a checkpoint, or a layer, tensor or compare frame in a notebook.
+    """Explore a model's memory in a notebook, with a table of its layers and charts.
 
-    A model or a checkpoint takes the inputs and options of ``nbsize.frame``. Its layers open onto
-    their tensors, and a model gets controls that trace it again. Any trait of the ``Explorer`` is
-    an option too, such as ``memory="24GiB"`` or ``view="folded"``.
+    Given a model, the explorer has controls for the batch size, precision, device and more, and
+    sizes the model again when you change one.
+
+    Example:
+        >>> explorer = nbsize.show(model, x, memory="24GiB")
+        >>> explorer.frame  # the DataFrame that is on show
     """
     settings = {name: options.pop(name) for name in SETTINGS if name in options}
     if not isinstance(model_or_frame, pd.DataFrame):

@@ -1,5 +1,6 @@
 """``nbsize.sweep``."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nbsize.options.declared import OPTIONS, check_names, parse_options
+from nbsize.options.keywords import documented
 from nbsize.options.parsers import describe_value
 from nbsize.output.progress import Progress
 from nbsize.records import notes, schema
@@ -18,7 +20,13 @@ from nbsize.records.paths import with_short_paths
 from nbsize.report import needs
 from nbsize.run.session import Session
 
+_SWEPT = {
+    name: dataclasses.replace(option, accepts=f"{option.accepts} | Iterable[Any]")
+    for name, option in OPTIONS.items()
+}
 
+
+@documented(_SWEPT)
 def sweep(
     model: object,
     /,
@@ -27,11 +35,15 @@ def sweep(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row of totals and peaks for every combination of options.
+    """Size a model under every combination of options: a row of totals and peaks for each.
 
-    It takes the arguments of ``frame``. An option given as a list or a range is varied. To give
-    one value that is itself several things, such as the shapes of two inputs, use a tuple.
-    A combination on which the model fails keeps its row, with the cause in ``reason``.
+    Pass a list or a range for each option that you want to vary. Where one value has several parts,
+    such as the shapes of two inputs, pass it as a tuple. If the model fails on a combination, that
+    row has the error in `reason`.
+
+    Example:
+        >>> table = nbsize.sweep(model, x, batch_size=[8, 16], precision=["32-true", "bf16-mixed"])
+        >>> table.size_report.chart(budget="24GiB")
     """
     check_names(options)
     varied = {name: list(value) for name, value in options.items() if _is_varied(name, value)}

@@ -1,4 +1,7 @@
-"""Every option, declared once. To add one, add a field here, use it, and run ``make docs``."""
+"""Every option, declared once. To add one, add a field here, use it, and run ``make docs``.
+
+Its check, signature, help text, command-line flag, explorer control and docs follow from the field.
+"""
 # ruff: noqa: RUF009  (`declare` returns a dataclass field, not a shared default)
 
 import dataclasses
@@ -32,19 +35,28 @@ _PRECISIONS: dict[str, tuple[str | None, str | None]] = {
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one call, once checked."""
+
     mode: str = declare(
-        parsers.one_of(("both", "train", "eval", "weights")),
-        '`"both"` (default), `"train"`, `"eval"`, or `"weights"`, which runs nothing',
+        'Literal["both", "train", "eval", "weights"]',
+        'What to size. `"train"` is a training step, `"eval"` an inference pass, and `"both"` is '
+        'the two. `"weights"` counts only the weights, and runs nothing.',
+        parse=parsers.one_of(("both", "train", "eval", "weights")),
         default="both",
-        flag=Flag("both (the default), train, eval or weights", "MODE"),
+        flag=Flag(
+            "size training (train), inference (eval), both (the default), or only the weights",
+            "MODE",
+        ),
         note=str,
     )
     #: By position, or by the name of the forward's argument.
     input_size: Mapping[int | str, Shape] | None = declare(
-        parsers.input_size,
-        "A shape, a list of shapes, or a dict of shapes by argument name",
+        "Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]",
+        "The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example "
+        "inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.",
+        parse=parsers.input_size,
         flag=Flag(
-            "an input's shape, batch included; repeat it for several inputs",
+            "the shape of an input, batch included; repeat the flag for several inputs",
             "N,N,...",
             parsers.shape_from_text,
             repeats=True,
@@ -52,34 +64,46 @@ class Options:
         has_parts=True,
     )
     dtypes: "Sequence[torch.dtype] | None" = declare(
-        parsers.dtypes,
-        "One for all of `input_size`, or one each. Default: the model's, or `int64` where floats "
-        "fail",
-        flag=Flag("an input's dtype", "NAME", repeats=True, spelling="--dtype"),
+        "torch.dtype | str | Sequence[torch.dtype | str]",
+        "The dtypes of the inputs in `input_size`, either one for all or one for each. By default "
+        "nbsize uses the model's dtype, or `int64` if the model fails on floats.",
+        parse=parsers.dtypes,
+        flag=Flag(
+            "the dtype of the inputs; give it once for all, or once for each",
+            "NAME",
+            repeats=True,
+            spelling="--dtype",
+        ),
         has_parts=True,
     )
     batch_size: int | None = declare(
-        parsers.at_least(1),
-        "Resizes the inputs",
-        flag=Flag("resize the inputs to this batch", "N", int),
+        "int",
+        "Resize the inputs to this many samples. By default they keep the batch size that they "
+        "have.",
+        parse=parsers.at_least(1),
+        flag=Flag("resize the inputs to this many samples", "N", int),
         control=Control("integer", "Batch size", "The example inputs are resized to it."),
     )
     batch_dim: int = declare(
-        parsers.at_least(0),
-        "The dimension of the inputs that is the batch. Default: 0",
+        "int",
+        "Which dimension of the inputs is the batch.",
+        parse=parsers.at_least(0),
         default=0,
-        flag=Flag("the dimension that is the batch; 0 by default", "N", int),
+        flag=Flag("which dimension of the inputs is the batch (default: 0)", "N", int),
     )
     sequence_length: int | None = declare(
-        parsers.at_least(1),
-        "Stretches or cuts the inputs, or `input_size`, in their first dimension beside the batch",
+        "int",
+        "Stretch or cut the inputs, or `input_size`, to this length. The length is the first "
+        "dimension that is not the batch.",
+        parse=parsers.at_least(1),
         flag=Flag("stretch or cut --input-size to this length", "N", int),
         control=Control("integer", "Length", "The example sequences are stretched or cut to it."),
     )
     precision: str | None = declare(
-        parsers.one_of(_PRECISIONS),
-        '`"32-true"`, `"bf16-true"` and `"16-true"` cast weights and inputs; `"bf16-mixed"` and '
-        '`"16-mixed"` autocast. Default: the model as it is',
+        'Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]',
+        '`"bf16-mixed"` and `"16-mixed"` run under autocast, while `"32-true"`, `"bf16-true"` and '
+        '`"16-true"` cast the weights and inputs. By default the model keeps its own dtypes.',
+        parse=parsers.one_of(_PRECISIONS),
         flag=Flag(", ".join(_PRECISIONS), "NAME"),
         control=Control(
             "choice",
@@ -91,10 +115,11 @@ class Options:
         note=str,
     )
     quantize: Any = declare(
-        library_configs.quantize,
-        '`"nf4"`, `"fp4"`, `"int8"`, or a `BitsAndBytesConfig` or its dict: the linear layers '
-        "[as transformers would load them](lora.md)",
-        flag=Flag("load the linear layers as nf4, fp4 or int8", "NAME"),
+        'Literal["nf4", "fp4", "int8"] | Mapping[str, Any] | object',
+        "Size the model as if transformers had loaded its linear layers with bitsandbytes. Pass "
+        '`"nf4"`, `"fp4"` or `"int8"`, or a `BitsAndBytesConfig` or its dict.',
+        parse=library_configs.quantize,
+        flag=Flag("quantize the linear layers as bitsandbytes does: nf4, fp4 or int8", "NAME"),
         control=Control(
             "choice",
             "Quantize",
@@ -107,10 +132,11 @@ class Options:
         note=library_configs.describe_quantize,
     )
     lora: Any = declare(
-        library_configs.lora,
-        "A rank, for [adapters](lora.md) on all linear layers but the head, or a PEFT config or "
-        "its dict. The rest is frozen",
-        flag=Flag("train adapters of this rank, and freeze the rest", "RANK", int),
+        "int | Mapping[str, Any] | object",
+        "Train LoRA adapters and freeze the rest of the model. Pass a rank, which adapts every "
+        "linear layer except the output head, or a PEFT config or its dict.",
+        parse=library_configs.lora,
+        flag=Flag("train LoRA adapters of this rank, and freeze the rest", "RANK", int),
         control=Control(
             "choice",
             "LoRA rank",
@@ -123,16 +149,17 @@ class Options:
         note=library_configs.describe_lora,
     )
     optimizer: Any = declare(
-        parsers.optimizer,
-        'A `torch.optim` name in any case (default `"adamw"`), `"adamw_fused"`, one of '
-        '[Trainer\'s names](models.md#trainers-optimizers) such as `"paged_adamw_8bit"`, a class, '
-        "an instance, or `params -> Optimizer`",
+        "str | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]",
+        "The optimizer of the training step. Pass a name from `torch.optim` in any case, "
+        '`"adamw_fused"`, a name from transformers\' Trainer such as `"paged_adamw_8bit"`, a '
+        "class, an instance, or a function that makes one from the parameters.",
+        parse=parsers.optimizer,
         default="adamw",
-        flag=Flag("a name from torch.optim or transformers; adamw by default", "NAME"),
+        flag=Flag("a name from torch.optim or transformers' Trainer (default: adamw)", "NAME"),
         control=Control(
             "choice",
             "Optimizer",
-            "Whose state and update the training step has.",
+            "The optimizer of the training step.",
             ("AdamW", "Adam", "SGD", "Adafactor", "Adagrad", "RMSprop"),
             takes_objects=True,
         ),
@@ -140,65 +167,82 @@ class Options:
         only_in_training=True,
     )
     optimizer_kernel: str | None = declare(
-        parsers.one_of(("fused", "foreach", "per_tensor")),
-        '`"fused"`, `"foreach"` or `"per_tensor"`: how every torch optimizer steps, even one that '
-        "`step` names. Default: as it was built",
-        flag=Flag("fused, foreach or per_tensor", "NAME"),
+        'Literal["fused", "foreach", "per_tensor"]',
+        "Which implementation every torch optimizer uses, including one that your own `step` "
+        "calls. By default each keeps the implementation that it was built with.",
+        parse=parsers.one_of(("fused", "foreach", "per_tensor")),
+        flag=Flag("the optimizer's implementation: fused, foreach or per_tensor", "NAME"),
         note=str,
         only_in_training=True,
     )
     device: Hardware | None = declare(
-        parsers.device,
-        '`"cpu"`, a [card](gpus.md) such as `"T4"` or `"A100 80GB"`, or [`"cuda"`](cuda.md) for '
-        'any Ampere card. Default: the model\'s, and `"cuda"` for a meta model',
-        flag=Flag("cpu, cuda or a card such as T4 or H100; needs no GPU", "NAME"),
+        "str | torch.device",
+        'The device to size for, which you need not have: `"cpu"`, a GPU from `nbsize.gpus()` '
+        'such as `"T4"` or `"A100 80GB"`, or `"cuda"` for a generic Ampere GPU. It defaults to '
+        'the model\'s device, and to `"cuda"` for a model on `meta`.',
+        parse=parsers.device,
+        flag=Flag(
+            "the device to size for, which you need not have: cpu, cuda, or a GPU such as T4 or "
+            "H100",
+            "NAME",
+        ),
         control=Control(
-            "choice", "Device", "Whose kernels and allocator to model. No GPU is needed.", DEVICES
+            "choice", "Device", "The device to size for. You need not have it.", DEVICES
         ),
         note=lambda hardware: hardware.name,
     )
     allocator: AllocatorSettings | None = declare(
-        parse_settings,
-        "The text of [`PYTORCH_CUDA_ALLOC_CONF`](cuda.md#the-allocator), such as "
-        '`"expandable_segments:True"`',
-        flag=Flag("the text of PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True", "TEXT"),
+        "str",
+        "Settings for CUDA's caching allocator, written as in `PYTORCH_CUDA_ALLOC_CONF`, such as "
+        '`"expandable_segments:True"`.',
+        parse=parse_settings,
+        flag=Flag(
+            "settings as in PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True", "TEXT"
+        ),
         note=lambda settings: settings.text or None,
     )
     loss: Callable[..., Any] | str | None = declare(
-        parsers.loss,
-        '`output -> scalar`; `"cross_entropy"` or `"mse"`, which make up a target if there is '
-        'none; or `"sum"`, the sum of the outputs. [Default](training.md#the-loss): the '
-        "model's own, with made-up targets if its `forward` takes them. Otherwise cross-entropy "
-        "for the scores of a linear head, and MSE for any other output",
-        flag=Flag("cross_entropy or mse, with a made-up target, or sum", "NAME"),
+        'Literal["cross_entropy", "mse", "sum"] | Callable[..., Any]',
+        'A function from the model\'s output to a scalar, or `"cross_entropy"`, `"mse"` or '
+        '`"sum"`; nbsize generates a target if one is needed and none is given. By default it '
+        "uses the model's own loss if there is one, cross-entropy for the logits of a linear "
+        "head, and otherwise MSE.",
+        parse=parsers.loss,
+        flag=Flag("cross_entropy or mse, with a generated target, or sum", "NAME"),
         note=describe_value,
         only_in_training=True,
     )
     loss_chunks: int | None = declare(
-        parsers.at_least(1),
-        "Computes cross-entropy, or a Hugging Face language model's loss, in this many "
-        "[chunks](out-of-memory.md#the-ways), each recomputed in backward",
-        flag=Flag("compute cross-entropy in this many chunks", "N", int),
+        "int",
+        "Compute cross-entropy, or a Hugging Face language model's loss, in this many chunks. "
+        "Each chunk is recomputed in backward, which saves memory when the vocabulary is large.",
+        parse=parsers.at_least(1),
+        flag=Flag("compute cross-entropy in this many chunks, to save memory", "N", int),
         note=int,
         only_in_training=True,
     )
     target: Any = declare(
-        parsers.target,
-        "With it the loss is called as `loss(output, target)`. It is resized with the batch",
+        "object",
+        "The labels, as a tensor or a container of tensors. The loss is then called as "
+        "`loss(output, target)`, and `batch_size` resizes the labels too.",
+        parse=parsers.target,
         has_parts=True,
     )
     step: Callable[..., Any] | None = declare(
-        parsers.step,
-        "`step(model, *inputs, **kwargs)`: one iteration of [your own loop](training.md)",
+        "Callable[..., Any]",
+        "One iteration of your own training loop, which nbsize calls as `step(model, *inputs, "
+        "**kwargs)` in place of its standard training step.",
+        parse=parsers.step,
         note=describe_value,
     )
     checkpointing: bool | Sequence[type | str] = declare(
-        parsers.checkpointing,
-        "`True` for the model's own switch, else each repeated block. Or module types, or name "
-        "patterns such as "
-        '`"encoder.layers.*"`. A model\'s own checkpointing needs no option',
+        "bool | str | type[torch.nn.Module] | Collection[str | type[torch.nn.Module]]",
+        "Use activation checkpointing. `True` turns on the model's own if it has any, and "
+        "otherwise checkpoints each repeated block. To choose the layers, pass module classes or "
+        'name patterns such as `"encoder.layers.*"`.',
+        parse=parsers.checkpointing,
         default=False,
-        flag=Flag("checkpoint repeated blocks"),
+        flag=Flag("use activation checkpointing: the model's own, or else on each repeated block"),
         control=Control(
             "switch",
             "Checkpointing",
@@ -208,24 +252,36 @@ class Options:
         has_parts=True,
     )
     accumulation_steps: int = declare(
-        parsers.at_least(1),
-        "Above 1, gradients are alive through forward",
+        "int",
+        "How many batches add up their gradients before each optimizer step. Above 1, the "
+        "gradients are also in memory during the forward pass.",
+        parse=parsers.at_least(1),
         default=1,
-        flag=Flag("above 1, gradients are alive through forward", "N", int),
+        flag=Flag(
+            "accumulate the gradients of this many batches before each optimizer step", "N", int
+        ),
         note=int,
     )
     parallel: Parallelism | None = declare(
-        parse_parallelism,
-        '`"ddp=8"`, `"zero1=8"`, `"zero2=8"`, `"fsdp=8"` (or `zero3`), `"tp=2"`, or a product such '
-        'as `"fsdp=4,tp=2"`. The inputs and the figures are [one rank\'s](parallel.md)',
-        flag=Flag("size one rank of ddp=8, zero1=8, zero2=8, fsdp=8, tp=2 or a product", "LAYOUT"),
+        "str",
+        'Size one rank of a multi-GPU job: `"ddp=8"`, `"zero1=8"`, `"zero2=8"`, `"fsdp=8"` (also '
+        'called `zero3`), `"tp=2"`, or a combination such as `"fsdp=4,tp=2"`. The inputs and the '
+        "results are those of one rank.",
+        parse=parse_parallelism,
+        flag=Flag(
+            "size one rank of a multi-GPU job: ddp=8, zero1=8, zero2=8, fsdp=8, tp=2, or a "
+            "combination such as fsdp=4,tp=2",
+            "LAYOUT",
+        ),
         note=str,
     )
     offload: bool = declare(
-        parsers.switch,
-        "`True` keeps FSDP's shards, gradients and optimizer state in host memory",
+        "bool",
+        "Keep FSDP's weight shards, gradients and optimizer state in CPU memory. It needs `fsdp` "
+        "or `zero2` in `parallel`.",
+        parse=parsers.switch,
         default=False,
-        flag=Flag("keep FSDP's shards, gradients and optimizer state on the host"),
+        flag=Flag("keep FSDP's weight shards, gradients and optimizer state in CPU memory"),
         control=Control(
             "switch",
             "Offload",
@@ -235,19 +291,22 @@ class Options:
         note=lambda choice: choice or None,
     )
     tp_plan: Any = declare(
-        parsers.tp_plan,
-        "For `tp`: `plan(model, mesh)`, which parallelises the model in place, or a dict for "
-        "`parallelize_module`. Default: a Hugging Face model's own",
+        "Callable[..., Any] | Mapping[str, Any]",
+        "How tensor parallelism splits the model: a dict for torch's `parallelize_module`, or a "
+        "function `plan(model, mesh)` that splits it in place. By default a Hugging Face model "
+        "uses its own plan.",
+        parse=parsers.tp_plan,
         has_parts=True,
     )
     generate: Mapping[str, Any] | None = declare(
-        parsers.generate,
-        "A number of new tokens, or the keywords of `generate()`. The inference columns then "
-        "describe [generation](generation.md)",
-        flag=Flag("size generate() for this many new tokens", "N", int),
+        "int | Mapping[str, Any] | object",
+        "Size text generation, with its KV cache, as the inference pass. Pass the number of new "
+        "tokens, a dict of arguments for `generate()`, or a `GenerationConfig`.",
+        parse=parsers.generate,
+        flag=Flag("size text generation of this many new tokens", "N", int),
         note=describe_value,
     )
-    #: The names of those that the user passed.
+    #: The names of the options that the user passed.
     given: frozenset[str] = frozenset()
 
     @property
@@ -271,7 +330,7 @@ class Options:
         return self.quantize is not None or self.lora is not None
 
     def refuse(self, names: Iterable[str], because_the_step: str) -> None:
-        """For options that the user's step decides for itself."""
+        """Raises if any of these options was passed, because the user's step overrides them."""
         for name in names:
             if name in self.given:
                 raise ValueError(f"{name} does not apply, since the step {because_the_step}.")
@@ -291,9 +350,19 @@ OPTIONS: dict[str, Option] = {
     field.name: field.metadata["option"] for field in dataclasses.fields(Options) if field.metadata
 }
 
+#: For the functions that size either training or inference, but not both.
+ONE_PASS_OPTIONS = OPTIONS | {
+    "mode": dataclasses.replace(
+        OPTIONS["mode"],
+        accepts='Literal["train", "eval"]',
+        meaning='Size a training step or an inference pass. `generate` implies `"eval"`.',
+        default="train",
+    )
+}
+
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    """None stands for an option's default."""
+    """Checks each option and their combination. A value of None means the default."""
     check_names(given)
     values: dict[str, Any] = {}
     for name, option in OPTIONS.items():
@@ -334,7 +403,7 @@ def check_names(given: Mapping[str, Any]) -> None:
         if name not in OPTIONS:
             import torch
 
-            # No option is a tensor, so that one was meant for the model.
+            # A tensor was most likely meant for the model, and is not a misspelt option.
             hint = "" if isinstance(value, torch.Tensor) else suggestion(name, OPTIONS)
             raise TypeError(
                 f"Unknown option {name!r}.{hint} "

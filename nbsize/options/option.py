@@ -1,10 +1,11 @@
-"""What is said of an option, from which its check, flag, control, note and docs all follow."""
+"""The parts of an option's declaration."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nbsize.options.keywords import Keyword
 from nbsize.records.notes import Scalar
 
 
@@ -17,7 +18,7 @@ class Flag:
     from_text: Callable[[str], Any] = str
     #: Whether it may be given several times, which makes a list.
     repeats: bool = False
-    #: Where that is not the option's own name with hyphens.
+    #: The flag's name, if it is not the option's name with hyphens.
     spelling: str | None = None
 
 
@@ -31,26 +32,23 @@ class Control:
     choices: Iterable[str | int] = ()
     #: The choice that stands for leaving the option out.
     unset: str | None = None
-    #: Whether a value may be an object with settings of its own, which no choice would keep.
+    #: Whether a value may be an object with its own settings, which picking a choice would lose.
     takes_objects: bool = False
-    #: Whether it waits behind "More" until it is set.
+    #: Whether the control is hidden under "More" until it has a value.
     is_folded: bool = False
 
 
-@dataclass(frozen=True)
-class Option:
+@dataclass(frozen=True, kw_only=True)
+class Option(Keyword):
     #: ``parse(name, value)`` gives the checked value, or raises an error that names the option.
     parse: Callable[[str, Any], Any]
-    #: The values that it takes, as Markdown for ``docs/reference/api.md``.
-    values: str
-    default: Any = None
     flag: Flag | None = None
     control: Control | None = None
     #: The value as a frame's notes record it. None leaves the option out of them.
     note: Callable[[Any], Scalar] | None = None
     #: Whether the note is blank where no training step was traced.
     only_in_training: bool = False
-    #: Whether one value may have several parts, so that a sweep does not vary a tuple.
+    #: Whether a tuple is one value, such as a shape, which ``sweep`` must not iterate over.
     has_parts: bool = False
 
 

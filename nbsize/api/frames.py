@@ -1,0 +1,165 @@
+"""``nbsize.frame``, ``tensors`` and ``gpus``. Only tracing a model imports torch, which is slow."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbsize.analysis.model_frames import layer_frame, tensor_frame
+from nbsize.analysis.weight_columns import total
+from nbsize.hardware.cards import CARDS, Card
+from nbsize.options.declared import OPTIONS, parse_options
+from nbsize.options.keywords import documented
+from nbsize.readers.checkpoint import read_checkpoint
+from nbsize.readers.checkpoint.folders import check_exists
+from nbsize.readers.configs.locations import FilePath, is_to_be_built
+from nbsize.records import notes
+from nbsize.records.inventory import Inventory
+
+_MODEL_OR_CHECKPOINT = (
+    "A `torch.nn.Module` on any device (`meta` included), a Keras 3 model or a pipeline. Or a "
+    'Hugging Face config, the path of a `config.json`, or `"hf://org/name"`, from which nbsize '
+    "builds the model without weights. Or the path of a checkpoint (safetensors, GGUF, "
+    "`torch.save`, a shard index or a distributed checkpoint), which takes no inputs or options. "
+    "A model's folder is read as a checkpoint, unless inputs or options are given."
+)
+#: The options that can change which tensors a model holds. ``tensors`` ignores the others.
+_TENSOR_OPTIONS = (
+    *("input_size", "dtypes", "precision", "quantize", "lora", "device"),
+    *("step", "parallel", "offload", "tp_plan"),
+)
+
+
+@documented(OPTIONS, model=_MODEL_OR_CHECKPOINT)
+def frame(
+    model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> pd.DataFrame:
+    """Size a model: a DataFrame with the weight, activation and training memory of each layer.
+
+    nbsize traces a copy of the model that has no weights, so your model is not run or changed, and
+    no GPU is needed. Each byte is counted in one row, so a column's sum is the model's total. An
+    unknown amount is `<NA>`, and `df.size_report.notes()` says why and lists what was assumed.
+
+    Example:
+        >>> df = nbsize.frame(model, input_size=(32, 3, 224, 224), device="T4")
+        >>> df.size_report.summary(depth=1)
+        >>> df.size_report.fits()
+
+    Raises:
+        TraceError: The model fails on the inputs. The model's own exception is the `__cause__`.
+    """
+    if (path := as_checkpoint(model, inputs, kwargs, options)) is not None:
+        return checkpoint_layers(path)
+    # Imported here, so that sizing a checkpoint does not wait for torch.
+    from nbsize.run.session import Session
+
+    parsed = parse_options(options)
+    return Session(model, inputs, kwargs).size(parsed).frame()
+
+
+@documented(
+    {name: OPTIONS[name] for name in _TENSOR_OPTIONS},
+    model=_MODEL_OR_CHECKPOINT,
+    inputs="Example inputs. They are only used to give lazy layers their shapes.",
+)
+def tensors(
+    model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> pd.DataFrame:
+    """List a model's tensors: a row per parameter, buffer, gradient and tensor attribute.
+
+    Example:
+        >>> nbsize.tensors("model.safetensors").nlargest(5, "bytes")
+    """
+    if (path := as_checkpoint(model, inputs, kwargs, options)) is not None:
+        return checkpoint_tensors(path)
+    from nbsize.run.session import Session
+
+    parsed = parse_options(options)
+    session = Session(model, inputs, kwargs)
+    sizing = session.size(dataclasses.replace(parsed, mode="weights"))
+    if sizing.inventory.has_lazy_layers and parsed.mode != "weights":
+        sizing = session.size(dataclasses.replace(parsed, mode="eval"))
+    return sizing.annotate(tensor_frame(sizing.inventory))
+
+
+def gpus() -> pd.DataFrame:
+    """List the GPUs that `device=` can name, with their memory and the sources of those figures.
+
+    `memory_bytes` is the total that torch reports, and `usable_bytes` is what is left after the
+    CUDA context. Where no figure was published for a GPU, `memory_borrowed_from` or
+    `context_borrowed_from` names the similar GPU whose figure is used.
+    """
+    return pd.DataFrame(map(_row, CARDS)).convert_dtypes()
+
+
+def _row(card: Card) -> dict[str, str | int | None]:
+    context_bytes = card.hardware.context_bytes
+    return {
+        "name": card.name,
+        "capability": "{}.{}".format(*card.capability),
+        "multiprocessors": card.multiprocessors,
+        "memory_bytes": card.memory.nbytes,
+        "context_bytes": context_bytes,
+        "usable_bytes": card.memory.nbytes - context_bytes,
+        "memory_source": card.memory.address,
+        "memory_borrowed_from": card.memory.borrowed_from,
+        "context_source": card.context.address,
+        "context_borrowed_from": card.context.borrowed_from,
+    }
+
+
+def checkpoint_layers(path: FilePath) -> pd.DataFrame:
+    inventory = read_checkpoint(path)
+    frame = layer_frame(inventory)
+    states = [
+        [tensor.nbytes for tensor in layer.tensors if tensor.role == "optimizer"]
+        for layer in inventory.layers
+    ]
+    # A file without optimizer state says nothing of what training would need.
+    if any(states):
+        frame["optimizer_bytes"] = pd.array([total(sizes) for sizes in states], dtype="Int64")
+    return _annotated(frame, path, inventory)
+
+
+def checkpoint_tensors(path: FilePath) -> pd.DataFrame:
+    inventory = read_checkpoint(path)
+    return _annotated(tensor_frame(inventory), path, inventory)
+
+
+def as_checkpoint(
+    model: object,
+    inputs: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> FilePath | None:
+    """The path, if ``model`` is a checkpoint. Raises if other arguments need a model."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    given = []
+    if inputs:
+        given.append("example inputs")
+    if kwargs:
+        given.append("kwargs")
+    given += [
+        name
+        for name, value in options.items()
+        if value is not None and not (name == "mode" and value == "weights")
+    ]
+    if is_to_be_built(model, is_traced=bool(given)):
+        return None
+    if given:
+        check_exists(Path(os.path.expanduser(model)))
+        raise TypeError(
+            f"{os.fspath(model)} is a checkpoint, which has no forward to trace, so it takes no "
+            f"{' or '.join(given)}. Pass the model's config.json instead, or build the model (on "
+            "the meta device, if it is large) and pass that."
+        )
+    return model
+
+
+def _annotated(frame: pd.DataFrame, path: FilePath, inventory: Inventory) -> pd.DataFrame:
+    facts = {"model": Path(os.path.abspath(path)).name, "mode": "weights"}
+    return notes.annotate(frame, facts, inventory.assumptions, inventory.reasons)
