@@ -53,7 +53,7 @@ class TracedModel:
             "optimizer": trains and not (training and training.steps_itself),
             "checkpointing": trains,
             "device": runs,
-            "gpus": "parallel" in self.takes and self.sizing.hardware.is_gpu,
+            "gpus": "parallel" in self.takes and self.sizing.hardware.family.has_nccl,
         }
         return {name for name, holds in conditions.items() if holds} | self.takes
 

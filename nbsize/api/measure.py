@@ -18,7 +18,7 @@ from nbsize.run.session import Session
 _MODE = dataclasses.replace(
     OPTIONS["mode"],
     accepts='Literal["both", "train", "eval"]',
-    meaning='Whether to run a training step, an inference pass, or both.',
+    meaning="Whether to run a training step, an inference pass, or both.",
 )
 _DEVICE = dataclasses.replace(
     OPTIONS["device"],
@@ -46,7 +46,7 @@ def measure(
         raise ValueError('measure runs the model, so mode cannot be "weights".')
     session = Session(model, inputs, kwargs)
     sizing = session.size(parsed)
-    on_gpu = sizing.hardware.is_gpu
+    on_gpu = sizing.hardware.is_cuda
     if on_gpu and not torch.cuda.is_available():
         raise RuntimeError('There is no GPU to measure on. Pass device="cpu" to use the CPU.')
     if not sizing.passes.traced:

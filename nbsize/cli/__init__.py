@@ -11,7 +11,6 @@ import pandas as pd
 import nbsize
 from nbsize.cli import outputs
 from nbsize.cli.arguments import parse_arguments, trace_options
-from nbsize.cli.overwriting import refusing_what_is_read
 from nbsize.cli.targets import load_target
 from nbsize.hardware.device import Hardware
 from nbsize.records.errors import one_line
@@ -27,19 +26,19 @@ _EXPECTED = (ValueError, TypeError, OSError, ImportError, nbsize.TraceError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0, 1 after an error, or 3 unless it fits. Bad usage exits with 2."""
+    """Returns the exit status: 0, 1 for an error, or 3 if ``--memory`` is not enough."""
     arguments = parse_arguments(argv)
     status, verdict = 0, ""
     try:
         frame = _size(arguments)
-        # Before any output, so that a reader who leaves early cannot turn a miss into a pass.
+        # Judged before any output, so that a closed pipe cannot turn a failure into status 0.
         status, verdict = _judge(frame, arguments)
         outputs.emit(frame, arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain when it flushes at exit.
+        # The pipe was closed, as by `head`. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if arguments.traceback:
@@ -53,17 +52,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _size(arguments: argparse.Namespace) -> pd.DataFrame:
-    files = outputs.requested_files(arguments)
-    outputs.check(files, arguments)
-    memory = arguments.memory
+    outputs.check(arguments)
     # What a model prints must not end up in a CSV on standard output.
     with contextlib.redirect_stdout(sys.stderr):
         options = trace_options(arguments)
-        if memory is not None:
-            # A verdict needs a trace, so a model's folder stands for its config.
+        if arguments.memory is not None:
+            # A verdict needs a trace, so a model's folder is built from its config.
             options.setdefault("mode", "both")
-        with refusing_what_is_read(files):
-            target = load_target(arguments.target, meta=arguments.meta, options=options)
+        target = load_target(arguments.target, meta=arguments.meta, options=options)
         if arguments.tensors:
             return nbsize.tensors(target, **options)
         return nbsize.frame(target, **options)

@@ -10,7 +10,12 @@ from nbsize.options.declared import OPTIONS
 from nbsize.report.names import printable
 from nbsize.version import __version__
 
-FORMATS = ("csv", "parquet", "json", "html")
+FORMATS = {
+    "csv": "save the table as CSV, without its notes",
+    "parquet": "save the table and its notes as parquet",
+    "json": "save the table and its notes as JSON",
+    "html": "save the explorer as a page that works offline",
+}
 _FLAGS = {name: option.flag for name, option in OPTIONS.items() if option.flag}
 _EXAMPLES = """\
 examples:
@@ -19,7 +24,9 @@ examples:
   nbsize torchvision.models:resnet50 --input-size 32,3,224,224
   nbsize train.py:build_model --meta --html report.html
   nbsize train.py:build_model --input-size 8,1024 --device cuda --memory 24GiB
-  nbsize last.ckpt --tensors --ncdu"""
+  nbsize last.ckpt --tensors --ncdu
+
+exit status: 0 done, 1 error, 2 bad flags, 3 not sure to fit in --memory"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +38,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="nbsize",
         usage="nbsize TARGET [flags]",
-        description="Show where a model's memory goes, without running it.",
+        description="Show where a model's memory goes and if it fits, without allocating it.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -39,11 +46,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a checkpoint, a model's folder, a config.json, hf://org/name, or module:name or "
-        "file.py:name for a model or a function that returns one",
+        help="the model to size: a checkpoint file, a model's folder, a config.json or "
+        "hf://org/name. For your own code, write file.py:name or module:name, where name is a "
+        "model or a function that returns one",
     )
-    parser.add_argument("--tensors", action="store_true", help="a row per tensor, not per layer")
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.add_argument("--tensors", action="store_true", help="list tensors instead of layers")
+    parser.add_argument("--traceback", action="store_true", help="print the traceback of an error")
     parser.add_argument("--version", action="version", version=f"nbsize {__version__}")
     _add_model_flags(parser)
     _add_budget_flag(parser)
@@ -51,9 +59,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_output_flags(parser)
     arguments = parser.parse_args(argv)
     if arguments.by and not arguments.ncdu:
-        parser.error("--by goes with --ncdu")
+        parser.error("--by only applies to --ncdu")
     if arguments.memory is not None and arguments.tensors:
-        parser.error("--memory needs a peak, which --tensors does not have")
+        parser.error("--memory cannot be used with --tensors, which computes no peak")
     if sum(getattr(arguments, kind) == "-" for kind in FORMATS) + arguments.ncdu > 1:
         parser.error("only one output can go to the terminal")
     return arguments
@@ -67,7 +75,7 @@ def trace_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("tracing a model").add_argument
+    add = parser.add_argument_group("what to size (not for a checkpoint)").add_argument
     for name, flag in _FLAGS.items():
         spelling = flag.spelling or "--" + name.replace("_", "-")
         if flag.metavar is None:
@@ -81,16 +89,20 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
                 metavar=flag.metavar,
                 help=flag.help,
             )
-    add("--meta", action="store_true", help="build the model without allocating its weights")
+    add(
+        "--meta",
+        action="store_true",
+        help="build your model on the meta device, so that its weights take no memory",
+    )
 
 
 def _add_budget_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument_group("a gate for CI").add_argument(
+    parser.add_argument_group("checking that it fits, for example in CI").add_argument(
         "--memory",
         type=_budget,
         metavar="BUDGET",
-        help="exit with status 3 unless training, or with --mode eval inference, fits in a budget "
-        "such as 24GiB or on a card such as T4",
+        help="exit with status 3 unless training fits in this much memory, such as 24GiB, or on "
+        "this GPU, such as T4. With --mode eval, it checks inference",
     )
 
 
@@ -104,17 +116,26 @@ def _budget(text: str) -> int | Hardware:
 def _add_summary_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the summary").add_argument
     add("--depth", type=int, metavar="N", help="list layers down to this depth")
-    add("--layer-range", nargs=2, metavar=("FIRST", "LAST"), help="names or regexes")
-    add("--show-trainable", action="store_true", help="add whether each layer trains")
+    add(
+        "--layer-range",
+        nargs=2,
+        metavar=("FIRST", "LAST"),
+        help="list only the layers from FIRST to LAST, each a name or a regex",
+    )
+    add("--show-trainable", action="store_true", help="add whether each layer is trainable")
     add("--show-shapes", action="store_true", help="add weight and bias shapes")
-    add("--show-memory", action="store_true", help="add training and inference memory")
-    add("--line-length", type=int, metavar="N")
+    add("--show-memory", action="store_true", help="add each layer's training and inference memory")
+    add("--line-length", type=int, metavar="N", help="the width (default: the terminal's)")
     add("-q", "--quiet", action="store_true", help="print no summary")
 
 
 def _add_output_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("output (a FILE of - is standard output)").add_argument
-    for kind in FORMATS:
-        add(f"--{kind}", metavar="FILE")
-    add("--ncdu", action="store_true", help="browse the model in ncdu")
-    add("--by", metavar="COLUMN", help="the column that ncdu shows; the weights by default")
+    add = parser.add_argument_group(
+        "output",
+        "FILE can be - for standard output. An existing FILE is replaced only if it\n"
+        "is an earlier report from nbsize.",
+    ).add_argument
+    for kind, meaning in FORMATS.items():
+        add(f"--{kind}", metavar="FILE", help=meaning)
+    add("--ncdu", action="store_true", help="browse the layers in ncdu, the disk usage viewer")
+    add("--by", metavar="COLUMN", help="the column that ncdu shows (default: weight memory)")

@@ -1,10 +1,14 @@
-"""What the command makes of a frame."""
+"""The command's outputs: the summary, files and ncdu.
+
+One rule protects the user's files: an output replaces only an earlier report in the same format.
+"""
 
 import argparse
 import importlib.util
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +19,6 @@ import pandas as pd
 
 from nbsize.analysis.model_frames import layer_frame
 from nbsize.cli.arguments import FORMATS
-from nbsize.cli.overwriting import what_would_be_lost
 from nbsize.output.files import replacing, writable_target
 from nbsize.records import notes, schema
 from nbsize.records.errors import unknown_choice
@@ -24,32 +27,76 @@ from nbsize.report import frames
 from nbsize.report.names import guard_formulas
 
 STDOUT = "-"
+_HEAD_BYTES = 2**14
+_REPORT_PAGE = re.compile(
+    rb"<!doctype html>.*: memory</title>\s*</head>\s*"
+    rb'<body[^>]*>\s*<main><div class="nbsize-report"',
+    re.DOTALL,
+)
+_ALWAYS_WRITTEN = {"layer", "type", "parent", "depth", "dtype", "shared_with", "params"}
 
 
-def requested_files(arguments: argparse.Namespace) -> dict[str, str]:
+def _requested_files(arguments: argparse.Namespace) -> dict[str, str]:
     return {kind: path for kind in FORMATS if (path := getattr(arguments, kind)) is not None}
 
 
-def check(files: dict[str, str], arguments: argparse.Namespace) -> None:
+def check(arguments: argparse.Namespace) -> None:
     """Fail before the model is built, and before any file is written."""
     _check_views(arguments)
+    files = _requested_files(arguments)
     if "parquet" in files and importlib.util.find_spec("pyarrow") is None:
-        raise ValueError("--parquet needs pyarrow. Install nbsize's parquet extra.")
+        raise ValueError("--parquet needs pyarrow. Run `pip install pyarrow`.")
     if arguments.ncdu and shutil.which("ncdu") is None:
         raise FileNotFoundError("--ncdu needs ncdu, which is not on the PATH.")
     if arguments.ncdu and not sys.stdout.isatty():
         raise ValueError("--ncdu needs a terminal. For a file, use df.size_report.to_ncdu(path).")
+    _check_paths(files)
+
+
+def _check_paths(files: dict[str, str]) -> None:
     taken: dict[Path, str] = {}
     for kind, path in files.items():
         if path == STDOUT:
             continue
-        expanded = Path(os.path.expanduser(path))
         resolved = writable_target(path)
-        if lost := taken.get(resolved) or what_would_be_lost(expanded, arguments.target):
-            raise ValueError(f"--{kind} {path} would overwrite {lost}.")
+        if resolved in taken:
+            raise ValueError(f"--{kind} {path} would overwrite the {taken[resolved]} output.")
+        if resolved.is_file() and not _can_be_replaced(resolved, kind):
+            raise FileExistsError(
+                f"--{kind} {path} would overwrite a file that is not a {kind} report from nbsize. "
+                "Choose another name, or delete the file first."
+            )
         if not _is_stream(path) and not os.access(resolved.parent, os.W_OK):
             raise PermissionError(f"Cannot write {path}: {resolved.parent} is read-only.")
-        taken[resolved] = f"the {kind} output"
+        taken[resolved] = kind
+
+
+def _can_be_replaced(file: Path, kind: str) -> bool:
+    """Whether it is a report that the command wrote in this format, or is empty."""
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+    if not head:
+        # `mktemp` makes an empty file to be written to, but an empty `__init__.py` has a job.
+        return file.suffix != ".py"
+    if kind == "json":
+        return head.startswith(b'{\n "nbsize": {')
+    if kind == "html":
+        # The whole start is matched, since a user's own page can embed a report.
+        return _REPORT_PAGE.match(head) is not None
+    if kind == "csv":
+        return _are_report_columns(head.partition(b"\r\n")[0].decode(errors="replace").split(","))
+    try:
+        return _are_report_columns(
+            importlib.import_module("pyarrow.parquet").read_schema(file).names
+        )
+    except (OSError, ValueError):
+        return False
+
+
+def _are_report_columns(names: list[str]) -> bool:
+    """A table to which the user has added a column is theirs."""
+    declared = schema.LAYER_COLUMNS | schema.TENSOR_COLUMNS
+    return set(names) >= _ALWAYS_WRITTEN and all(schema.describe(name, declared) for name in names)
 
 
 def _check_views(arguments: argparse.Namespace) -> None:
@@ -69,15 +116,18 @@ def _check_views(arguments: argparse.Namespace) -> None:
 
 def emit(frame: pd.DataFrame, arguments: argparse.Namespace) -> None:
     """No file is written until all that depends on the frame has been checked."""
-    files = requested_files(arguments)
+    files = _requested_files(arguments)
     has_summary = not (arguments.ncdu or arguments.quiet or STDOUT in files.values())
     if has_summary and arguments.layer_range and files:
         frame.size_report.summary(layer_range=arguments.layer_range, print_fn=lambda line: None)
     if arguments.ncdu:
         frames.require_known(frame, [frames.metric(frame, arguments.by)], "--ncdu")
-    # A frame has the budget of its own card already, and another card needs other figures.
+    # A GPU's name is not passed on, since the page uses the GPU that the frame was sized for.
     budget = arguments.memory if isinstance(arguments.memory, int) else None
-    for path, data in [(path, _encoded(frame, kind, budget)) for kind, path in files.items()]:
+    encoded = {path: _encoded(frame, kind, budget) for kind, path in files.items()}
+    # Again, since the model's code may have written files in the meantime.
+    _check_paths(files)
+    for path, data in encoded.items():
         _write(path, data)
     if arguments.ncdu:
         _browse(frame, arguments.by)

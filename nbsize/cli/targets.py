@@ -22,7 +22,7 @@ _REFERENCE = re.compile(rf"(?P<module>.+\.py|{_NAME}):(?P<attribute>{_NAME})")
 
 
 def load_target(target: str, *, meta: bool, options: Mapping[str, Any]) -> object:
-    """A file that exists is always data, so that naming one never runs code."""
+    """If a file of this name exists, it is read as data, so that naming a file never runs code."""
     reference = None if os.path.lexists(target) else _REFERENCE.fullmatch(target)
     if reference is None:
         if target.endswith(".py") and not target.startswith(hub.PREFIX):
@@ -31,7 +31,7 @@ def load_target(target: str, *, meta: bool, options: Mapping[str, Any]) -> objec
         if meta and not is_to_be_built(target, is_traced=bool(options)):
             raise ValueError(f"--meta applies to module:name, and {target} is a checkpoint.")
         return target
-    # Importing and building can take minutes.
+    # Check the options first, since importing and building can take minutes.
     parse_options(options)
     with _blaming(f"Importing {reference['module']}"):
         found: Any = _import(reference["module"])

@@ -108,7 +108,7 @@ def test_names_stay_text(capsys, tmp_path):
         ("absent.pt", 1, "absent.pt: there is no such file"),
         ("model.pt --input-size 1,4", 1, "takes no input_size"),
         ("model.pt --meta", 1, "is a checkpoint"),
-        ("model.pt --csv model.pt", 1, "would overwrite the target"),
+        ("model.pt --csv model.pt", 1, "would overwrite a file that is not a csv report"),
         ("model.pt --csv m.csv --json no/m.json", 1, "no folder"),
         ("nets.py", 1, "nets.py:build_model"),
         ("absent:model", 1, "No module named 'absent'"),

@@ -1,4 +1,4 @@
-"""The command keeps what it reads, and finds a bad flag before it builds or writes anything."""
+"""The command keeps the user's files, and finds a bad flag before it builds or writes anything."""
 
 import json
 import os
@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch.distributed.checkpoint as dcp
 
+import nbsize
 from nbsize.cli import main
+from nbsize.cli.arguments import FORMATS
 from tests.checkpoints.files import saved, sharded, small_model
 
 SCRIPT = """
@@ -46,26 +48,61 @@ def everything():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    ("command", "what"),
-    [
-        ("shards --csv shards/model-00002-of-00002.safetensors", "a checkpoint"),
-        ("shards/model.safetensors.index.json --csv link.csv", "a checkpoint"),
-        ("shards --json shards/model.safetensors.index.json", "a checkpoint's index"),
-        ("shards --html ~/shards/optimizer.pt", "a checkpoint"),
-        ("shards --mode eval --json shards/config.json", "a model's config"),
-        ("~/shards/optimizer.pt --csv shards/optimizer.pt", "the target"),
-        ("own.py:build --csv own.py", "Python source"),
-        ("own:build --json sizes.json", "a file that the model's code reads"),
-        ("own:build --csv depth.csv", "a file that the model's code reads"),
-    ],
-)
-def test_an_input_is_never_overwritten(capsys, command, what):
-    Path("imported").touch()
+def assert_refused(capsys, command):
     before = everything()
     assert main(command.split()) == 1
-    assert f"would overwrite {what}." in capsys.readouterr().err
+    assert "would overwrite a file that is not a" in capsys.readouterr().err
     assert everything() == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "shards --csv shards/model-00002-of-00002.safetensors",
+        "shards/model.safetensors.index.json --csv link.csv",
+        "shards --json shards/model.safetensors.index.json",
+        "shards --html ~/shards/optimizer.pt",
+        "shards --mode eval --json shards/config.json",
+        "~/shards/optimizer.pt --csv shards/optimizer.pt",
+        "own.py:build --csv own.py",
+        "own:build --json sizes.json",
+        "own:build --csv depth.csv",
+        "shards --csv new.csv --json sizes.json",
+    ],
+)
+def test_a_users_file_is_never_overwritten(capsys, command):
+    assert_refused(capsys, command)
+
+
+def test_nor_is_what_the_user_made_of_a_report(capsys):
+    pytest.importorskip("pyarrow")
+    frame = nbsize.frame("shards")
+    mine = frame.assign(remark="mine")
+    mine.to_csv("mine.csv", index=False, lineterminator="\r\n")
+    mine.to_parquet("mine.parquet")
+    fragment = frame.size_report.to_html(fragment=True)
+    Path("mine.html").write_text(f"<!doctype html><h1>Mine</h1>{fragment}")
+    for kind in ("csv", "parquet", "html"):
+        assert_refused(capsys, f"shards --{kind} mine.{kind}")
+    assert_refused(capsys, "shards --parquet depth.csv")
+
+
+def test_nor_is_a_report_in_another_format(capsys):
+    assert main(["shards", "--json", "out"]) == 0
+    assert_refused(capsys, "shards --csv out")
+
+
+def test_nor_is_a_file_that_the_models_code_has_just_written():
+    Path("own.py").write_text(f"{SCRIPT}\npathlib.Path('log.csv').write_text('mine')")
+    assert main(["own:build", "--mode", "weights", "--csv", "log.csv"]) == 1
+    assert Path("log.csv").read_text() == "mine"
+
+
+def test_an_empty_file_is_written_to_unless_it_is_python(capsys):
+    for name in ("empty", "__init__.py"):
+        Path(name).touch()
+    assert main(["shards", "--csv", "empty"]) == 0
+    assert_refused(capsys, "shards --csv __init__.py")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -77,11 +114,15 @@ def test_nor_is_a_part_of_a_distributed_checkpoint(name):
     assert everything() == before
 
 
-@pytest.mark.parametrize("target", ["shards", "own:build"])
+@pytest.mark.parametrize(
+    "target", ["shards", "own:build", "own:build --device T4 --parallel fsdp=2"]
+)
 def test_an_earlier_report_is_replaced(target):
-    command = f"{target} -q --csv shards/out.csv --json shards/out.json --html shards/out.html"
-    assert main(command.split()) == 0
-    assert main([*command.split(), "--tensors"]) == 0
+    pytest.importorskip("pyarrow")
+    command = target.split() + [f"--{kind}=shards/out.{kind}" for kind in FORMATS]
+    assert main(command) == 0
+    assert main([*command, "--tensors"]) == 0
+    assert main([*command, "--tensors"]) == 0
     assert Path("shards/out.csv").read_text().startswith("tensor,")
 
 
