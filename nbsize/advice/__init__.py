@@ -1,1 +1,1 @@
-"""Finds the cheapest changes that make a pass fit, by tracing them."""
+"""Searches for what fits in memory: the largest batch or length, and the cheapest changes."""

@@ -1,17 +1,32 @@
-"""What the searches for the largest batch and the longest input have in common."""
+"""Tracing a model at several batch sizes or sequence lengths, to find the largest that fits."""
 
 import dataclasses
 from collections.abc import Callable
 
+import torch
+from torch import nn
+
+from nbsize.analysis.batch_search import largest_batch
 from nbsize.analysis.requirement import Demand
 from nbsize.analysis.verdict import PASS_LABELS, Verdict, judge, ordinary_host_bytes, within_card
+from nbsize.examples.example import InputSpec, leaves
 from nbsize.hardware.card_names import parse_amount
+from nbsize.inputs.given import length_dim, no_length
+from nbsize.libraries.transformers.length_limits import longest_prompt
 from nbsize.options.declared import Options
+from nbsize.records.errors import TraceError
+from nbsize.records.inventory import Shape
 from nbsize.records.units import parse_bytes
 from nbsize.run.session import Session
+from nbsize.run.sizing import Sizing
+
+#: The search stops at this length if the model has no limit and its memory hardly grows.
+_LONGEST = 2**24
 
 
 class Budget:
+    """The memory that a job may use: ``memory``, or by default all that the GPU has."""
+
     def __init__(
         self, memory: int | str | None, cuda_context: int | str | None, options: Options
     ) -> None:
@@ -25,14 +40,14 @@ class Budget:
         self._context = None if cuda_context is None else parse_bytes(cuda_context, "cuda_context")
 
     def verdict(self, demand: Demand, *, is_rough: bool = False) -> Verdict:
-        """A rough one is as right about whether it fits, but its figures may be far off."""
+        """A rough verdict is quicker and has the same outcome, but its figures may be far off."""
         need = self._with_context(demand).need(self.nbytes if is_rough else None)
         return judge(need, self._asked)
 
     def load(self, demand: Demand) -> int:
-        """For a search: it grows with the demand, and is over ``nbytes`` if that does not fit.
+        """A number to search on. It grows with memory use, and exceeds ``nbytes`` if a job is over.
 
-        Doubts without a bound are left out, since no size would settle them.
+        Assumptions whose error has no bound are left out, since no size would remove them.
         """
         bounded = dataclasses.replace(demand.without_unbounded_doubts(), host_bytes=0)
         spare = self.verdict(bounded, is_rough=True).spare_bytes
@@ -41,13 +56,13 @@ class Budget:
         return max(self.nbytes - spare, on_host)
 
     def available(self, demand: Demand) -> int:
-        """The most that the allocator could take, and leave room for the error on that."""
+        """The most that the allocator could take, leaving room for the margin."""
         hardware = self._with_context(demand).hardware
         room = (self.nbytes - hardware.context_bytes) / (1 + demand.error.share)
         return int(room) - hardware.nccl_bytes
 
     def _with_context(self, demand: Demand) -> Demand:
-        if self._context is None or not demand.hardware.is_gpu:
+        if self._context is None or not demand.hardware.is_cuda:
             return demand
         hardware = dataclasses.replace(demand.hardware, context_bytes=self._context)
         return dataclasses.replace(demand, hardware=hardware)
@@ -68,7 +83,7 @@ class Trials:
         self._session, self._options_at, self._on_trace = session, options_at, on_trace
 
     def demand(self, size: int) -> Demand:
-        """Raises ``TraceError`` unless all its figures are known."""
+        """The memory needed at one size. Raises ``TraceError`` if any figure is unknown."""
         if size not in self.traced:
             sizing = self._session.size(self._options_at(size))
             name = sizing.required_pass()
@@ -78,9 +93,9 @@ class Trials:
         return self.traced[size]
 
     def settle(self, found: int, budget: Budget, noun: str) -> tuple[int, list[str]]:
-        """The answer to give for the size that a search has found, and what to warn of.
+        """Checks the size that a search has found. Returns the answer, and the warnings to give.
 
-        Only a size whose own trace fits is an answer. ``noun`` is such as ``batch``.
+        Only a size whose own trace fits is an answer. ``noun`` is "batch" or "length".
         """
         size = found or min(self.traced)
         demand = self.demand(size)
@@ -96,3 +111,110 @@ class Trials:
         answer = next(fitting, 0)
         why = verdict.reason(f"{PASS_LABELS[demand.name]} at a {noun} of {size:,}")
         return answer, [f"The answer is {answer:,}, since no larger {noun} is sure to fit.", why]
+
+
+class _Fails(Exception):
+    """The model does not run at some length."""
+
+    def __init__(self, length: int, cause: str) -> None:
+        self.length, self.cause = length, cause
+
+
+def sequence_input(sizing: Sizing) -> InputSpec | torch.Tensor | None:
+    """The main input, if its first dimension other than the batch is surely a sequence length."""
+    example = sizing.passes.example
+    found = leaves([example.args, example.kwargs]) if example else ()
+    tensors = (item for item in found if not getattr(item, "is_nested", False))
+    main = next((item for item in tensors if len(item.shape) > 1), None)
+    if example is None or main is None:
+        return None
+    if not main.dtype.is_floating_point:
+        return main if len(main.shape) == 2 else None
+    # For a convolution, that dimension holds the channels.
+    convolves = any("Conv" in (layer.type or "") for layer in sizing.inventory.layers)
+    return main if len(main.shape) == 3 and not convolves and not example.origin else None
+
+
+def sequence_length_of(sizing: Sizing) -> int | None:
+    main = sequence_input(sizing)
+    return None if main is None else main.shape[length_dim(sizing.options.batch_dim)]
+
+
+def with_a_length(session: Session, options: Options) -> tuple[Options, int]:
+    """Options whose inputs can be resized, and a length at which the model is known to run."""
+    sizing = session.size(options)
+    example = sizing.passes.traced[sizing.required_pass()].example
+    main = next(
+        (item for item in leaves([example.args, example.kwargs]) if len(item.shape) > 1), None
+    )
+    # Of the inputs that nbsize assumes, only token ids are sure to have a sequence length.
+    if main is None or (example.origin and main.dtype.is_floating_point):
+        raise no_length("max_sequence_length")
+    if example.origin:
+        sizes: dict[int | str, Shape] = {0: tuple(main.shape)}
+        options = dataclasses.replace(options, input_size=sizes, dtypes=[main.dtype])
+    return options, main.shape[length_dim(options.batch_dim)]
+
+
+def longest_input(
+    trials: Trials, budget: Budget, start: int, model: nn.Module, options: Options
+) -> tuple[int, list[str]]:
+    """The longest input that fits and runs, and a warning if the limit is the model's own."""
+    trials.demand(start)
+
+    def trace(length: int) -> Demand:
+        try:
+            demand = trials.demand(length)
+        except TraceError as error:
+            raise _Fails(length, str(error)) from None
+        # A prompt that is too short for its image is sized without one. A lone token has no mask.
+        if missing := trials.keywords[start] - trials.keywords[length] - {"attention_mask"}:
+            raise _Fails(length, f"The prompt is too short for {', '.join(sorted(missing))}.")
+        return demand
+
+    declared = longest_prompt(model, options.generate)
+    ceiling = declared or _LONGEST
+    why = (
+        "The model's config, or the generate option, allows no longer input"
+        if declared
+        else "nbsize did not try a longer input"
+    )
+    shortest = min(start, ceiling)
+    if budget.load(trials.demand(shortest)) > budget.nbytes:
+        shortest = _edge(trace, runs=shortest, fails=0)
+    while True:
+        try:
+            answer = largest_batch(trace, budget.load, budget.nbytes, shortest, ceiling)
+        except _Fails as failure:
+            shorter = (length for length in trials.traced if shortest <= length < failure.length)
+            runs = max(shorter, default=shortest)
+            ceiling = _edge(trace, runs, failure.length)
+            if ceiling == start and start > 1 and not _runs(trace, start - 1):
+                raise TraceError(
+                    f"The model runs on these inputs only while dimension "
+                    f"{length_dim(options.batch_dim)} is {start:,}. Either that dimension is not "
+                    "a sequence length, or nbsize resized another dimension of the same size "
+                    f"along with it. {failure.cause}"
+                ) from None
+            why = f"The model fails on {failure.length:,}: {failure.cause.rstrip('.')}"
+        else:
+            remark = f"The limit of {answer:,} is the model's own, not a limit of memory. {why}."
+            return answer, [remark] if answer == ceiling else []
+
+
+def _edge(trace: Callable[[int], Demand], runs: int, fails: int) -> int:
+    """Bisects between a length that runs and one that fails, for the last length that runs."""
+    # Most often that is the one right next to the failing length.
+    guess = fails + (1 if fails < runs else -1)
+    while abs(fails - runs) > 1:
+        runs, fails = (guess, fails) if _runs(trace, guess) else (runs, guess)
+        guess = (runs + fails) // 2
+    return runs
+
+
+def _runs(trace: Callable[[int], Demand], length: int) -> bool:
+    try:
+        trace(length)
+    except _Fails:
+        return False
+    return True

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from nbsize.advice import snippets
+from nbsize.advice import old_snippets as snippets
 from nbsize.advice.situation import Situation
 from nbsize.advice.way import Change, Way, fixed
 from nbsize.introspect.tensors import dtype_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from nbsize.advice.length_search import sequence_length_of
+from nbsize.advice.fitting import sequence_length_of
 from nbsize.examples.example import InputSpec
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.ancestry import descends_from

@@ -1,6 +1,6 @@
-"""The code that advice gives. Each piece runs in a script that has a ``model``.
+"""The code in the ``code`` column of advice. Each piece runs in a script that has a ``model``.
 
-Names from a user's model reach it only through ``repr``, so they stay text.
+Names from the user's model are inserted only through ``repr``, so they cannot become code.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,15 @@ UNPADDED = (
     "# more memory. In compute_loss, strip the padding. For a decoder, you can instead pad on the\n"
     "# right and leave out attention_mask."
 )
-#: By what a loss is a mean over, how many of those a batch has.
+BATCH_SIZE = "batch_size = {}  # pass it to your DataLoader, or wherever you make batches"
+OWN_CHECKPOINTING = "model.{}()\nmodel.config.use_cache = False"
+CAST = "import torch\nmodel.to(torch.{})  # and cast your float inputs too"
+#: transformers refuses to cast a model that it has quantized.
+CAST_ON_LOADING = (
+    "# Load the model with dtype and bnb_4bit_compute_dtype set to torch.{}, and\n"
+    "# without prepare_model_for_kbit_training. Cast your float inputs too."
+)
+#: For each thing that a loss may average over, the code that counts it in a batch.
 _COUNTS = {
     "samples": "return tensors[0].shape[{dim}]",
     "labels": "return (tensors[-1] != -100).sum()  # the last tensor must be the labels",
@@ -86,8 +94,7 @@ def allocator(settings: str) -> str:
     """)
 
 
-def optimizer_kernel(*, fused: bool) -> str:
-    settings = "fused=True, foreach=False" if fused else "foreach=False"
+def optimizer_kernel(settings: str) -> str:
     return _text(f"""
         # Run this before the first step, or pass the same settings when you build the optimizer.
         for group in optimizer.param_groups:
@@ -96,7 +103,7 @@ def optimizer_kernel(*, fused: bool) -> str:
 
 
 def chunked_loss(chunks: int, language_models: Sequence[str]) -> str:
-    """``language_models`` are paths in the model, where the empty one is the model itself."""
+    """``language_models`` has the paths of submodules. The empty path is the model itself."""
     code = _CROSS_ENTROPY.format(chunks=chunks)
     if language_models:
         owners = [f"model.get_submodule({path!r})" if path else "model" for path in language_models]
@@ -122,14 +129,6 @@ def accumulation(size: int, dim: int, mean_over: str | None) -> str:
         "        if count(part):\n"
         "            (compute_loss(*part) * count(part) / count(batch)).backward()"
     )
-
-
-def batch_size(size: int) -> str:
-    return f"batch_size = {size}  # pass it to your DataLoader, or wherever you make batches"
-
-
-def own_checkpointing(switch: str) -> str:
-    return f"model.{switch}()\nmodel.config.use_cache = False"
 
 
 def checkpointing(names: Sequence[str], *, has_cache: bool) -> str:
@@ -165,18 +164,6 @@ def autocast(device_type: str, dtype: str) -> str:
     """)
     scaler = "\nscaler = torch.amp.GradScaler()  # scale the loss and step the optimizer with it"
     return code + scaler if dtype == "float16" else code
-
-
-def cast(dtype: str) -> str:
-    return f"import torch\nmodel.to(torch.{dtype})  # and cast your float inputs too"
-
-
-def cast_on_loading(dtype: str) -> str:
-    """transformers refuses to cast a model that it has quantized."""
-    return (
-        f"# Load the model with dtype and bnb_4bit_compute_dtype set to torch.{dtype}, and\n"
-        "# without prepare_model_for_kbit_training. Cast your float inputs too."
-    )
 
 
 def lora(rank: int, excluded: str | None, *, is_half: bool) -> str:
@@ -219,7 +206,7 @@ def quantized_training(switch: str | None, *, widens: bool) -> str:
 
 
 def _reloaded(settings: str) -> str:
-    """The config carries the model's attention, its number of labels and its other settings."""
+    """Passing the config keeps the model's settings, such as its attention implementation."""
     return _text(f"""
         model = type(model).from_pretrained(  # replaces your current from_pretrained call
             model.name_or_path, config=model.config, {settings}
@@ -227,16 +214,8 @@ def _reloaded(settings: str) -> str:
     """)
 
 
-def shorter(length: int) -> str:
-    return f"max_length = {length}  # truncate or split your inputs to this length"
-
-
-def fewer_tokens(count: int) -> str:
-    return f"max_new_tokens = {count}  # pass it to generate()"
-
-
 def _launch(gpus: int, group: int = 1) -> str:
-    """Every machine starts as many ranks, and a tensor parallel ``group`` stays on one."""
+    """Every machine gets the same number of ranks, and no tensor parallel ``group`` spans two."""
     each = max((n for n in range(group, GPUS_IN_A_MACHINE + 1, group) if not gpus % n), default=1)
     if each == gpus:
         return f"# Start it with: torchrun --nproc-per-node {gpus} script.py"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.advice import snippets
+from nbsize.advice import old_snippets as snippets
 from nbsize.advice.outcomes import Outcome
 from nbsize.advice.situation import Situation, absent
 from nbsize.advice.way import EFFECTS, Change, Way, fixed

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nbsize.advice import snippets
+from nbsize.advice import old_snippets as snippets
 from nbsize.advice.outcomes import Outcome
 from nbsize.advice.situation import Situation, absent
 from nbsize.advice.way import Way, fixed

@@ -1,1 +1,1 @@
-"""The arguments of one call of a model: their record, their length, and inferring them."""
+"""The arguments of one call of a model, and how to infer them from the model's first layers."""

@@ -1,6 +1,7 @@
-"""A call of a model's forward, whose tensors may be descriptions instead of memory."""
+"""The arguments of one call of a model. A tensor among them may be given by its shape alone."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,14 +23,14 @@ class InputSpec:
     shape: Shape
     dtype: torch.dtype
     fill: int | tuple[Any, ...] | None = None
-    #: Places in every row, each with the value that it has instead of the fill.
+    #: Pairs of a position and a value, which replaces ``fill`` at that position of every row.
     marks: tuple[tuple[int | slice, int], ...] = ()
-    #: A sentence for the notes, which holds for as long as this is among the inputs.
+    #: A sentence to add to the notes if this input is used.
     remark: str = ""
 
     def make(self) -> torch.Tensor:
         if self.marks:
-            # A model that reads the values has each write replayed, so only one is of full size.
+            # If the model reads the values, the tracer replays each write, so write to one row.
             row = InputSpec(self.shape[-1:], self.dtype, self.fill).make()
             for place, value in self.marks:
                 row[place].fill_(value)
@@ -60,11 +61,11 @@ class Example:
     origin: str = ""
     batch_size: int | None = None
     resize: Resize | None = None
-    #: An image of a guessed size, which a model can accept by mistake.
+    #: Whether it is an image of a guessed size. A model can accept a wrong size without an error.
     may_be_missized: bool = False
-    #: It is of a size that the model itself names, and not of one that nbsize chose.
+    #: Whether its size comes from the model or its config, and is not nbsize's choice.
     size_is_declared: bool = False
-    #: The second argument of the loss, and how it follows the batch.
+    #: The second argument of the loss, and how to resize it to the batch.
     target: Any = None
     target_resize: Resize | None = None
     #: What was done to the user's inputs, as sentences for the notes.
@@ -86,12 +87,12 @@ class Example:
         """Whether nbsize chose a length or an image size, on which every activation depends."""
         if not self.origin or self.size_is_declared:
             return False
-        # Beside the batch, a float input has its features, which the model decides.
+        # A float input of shape (batch, features) has no free size, since the model sets the width.
         found = leaves([self.args, self.kwargs])
         return any(len(leaf.shape) > (2 if leaf.dtype.is_floating_point else 1) for leaf in found)
 
     def describe_resizing(self) -> str:
-        """Which dimension is the batch is a guess from sizes, so it is worth saying."""
+        """A note on what ``batch_size`` did, since nbsize guesses which inputs have a batch."""
         if self.resize is None:
             return ""
         return (
@@ -116,7 +117,7 @@ class Example:
         return f"{dtype_name(leaf.dtype)} {shape_text(shape)}"
 
 
-#: ``probe(count, example)`` is ``count(twin, kwargs)`` on a twin, or None where that fails.
+#: ``probe(count, example)`` runs ``count(twin, kwargs)`` on a new twin. It gives None on failure.
 Probe = Callable[[Callable[[Any, dict[str, Any]], int], Example], int | None]
 
 
@@ -137,7 +138,7 @@ def of_tensors(
     dim: int,
     origin: str = "",
 ) -> Example:
-    """The first tensor with a dimension ``dim`` says what the batch size is now."""
+    """An example of real tensors. The first with a dimension ``dim`` tells their batch size."""
     tensors = [tensor for _, tensor in named_tensors([args, kwargs]) if tensor.dim() > dim]
     packed = any(isinstance(item, PackedSequence) for item in (*args, *kwargs.values()))
     old = tensors[0].size(dim) if tensors and not packed else None
@@ -153,12 +154,14 @@ def of_tensors(
 
 
 def with_target(example: Example, target: Any, dim: int) -> Example:
-    """The target follows the batch wherever the inputs were not given at their final size."""
+    """Adds a target. If nbsize generated or resized the inputs, it resizes the target to match."""
     shapes = [tensor.shape for _, tensor in named_tensors(target) if tensor.dim()]
-    is_made_up = any(isinstance(leaf, InputSpec) for leaf in leaves([example.args, example.kwargs]))
+    is_generated = any(
+        isinstance(leaf, InputSpec) for leaf in leaves([example.args, example.kwargs])
+    )
     resize = None
-    if shapes and example.batch_size and (example.resize or example.origin or is_made_up):
-        # One class for each sample has no dimension for time, even where the inputs start with it.
+    if shapes and example.batch_size and (example.resize or example.origin or is_generated):
+        # A target with one class per sample has its batch first, even if inputs have time first.
         own_dim = dim if len(shapes[0]) > dim else 0
         old = shapes[0][own_dim]
         # A flattened target has several entries for each sample.
@@ -185,3 +188,24 @@ def as_fed(tensor: torch.Tensor, resize: Resize | None, dtype: torch.dtype | Non
 def _has_batch(tensor: torch.Tensor, resize: Resize) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_nested
     return dense and tensor.dim() > resize.dim and tensor.shape[resize.dim] == resize.old
+
+
+def needs_padding(shape: Shape) -> bool:
+    """A batch of one text has no padding, and neither do texts of one token."""
+    return math.prod(shape[:-1]) > 1 and shape[-1] > 1
+
+
+def padding_mask(shape: Shape, *, on_left: bool, way_out: str) -> InputSpec:
+    """An attention mask with one padded token per row. ``way_out`` tells users how to avoid it.
+
+    Any padding at all makes attention build and keep a mask for each pair of tokens. More of it
+    would add nothing, and would save memory in the kernels that drop padded tokens.
+    """
+    if not needs_padding(shape):
+        return InputSpec(shape, torch.long, 1)
+    edge = 0 if on_left else -1
+    remark = (
+        "The texts are assumed to differ in length, so attention_mask has padding, which can take "
+        f"more memory. If yours all have the same length, {way_out}."
+    )
+    return InputSpec(shape, torch.long, 1, ((edge, 0),), remark)

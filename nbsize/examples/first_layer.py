@@ -38,7 +38,7 @@ _USUAL_SIDES = {
 
 @dataclass
 class SizeHint:
-    """Whoever tries the examples sets this after each, so that an image's size can be bisected."""
+    """Feedback from the caller after each example, which lets the image size be bisected."""
 
     #: Negative if the last example was too small, positive if too large, and 0 if unclear.
     misfit: int = 0
@@ -47,7 +47,7 @@ class SizeHint:
 def examples(
     model: nn.Module, batch: int, dtype: torch.dtype, count: int, hint: SizeHint
 ) -> Iterator[Example]:
-    """Each has ``count`` inputs of the same shape."""
+    """Examples to try, likeliest first. Each has ``count`` inputs of the same shape."""
     if count == 0:
         yield Example()
         return
@@ -67,12 +67,12 @@ def examples(
 
 
 def first_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """Those, in definition order, that tell how wide their input is."""
+    """The first few layers, in definition order, whose input width is known."""
     return itertools.islice(filter(_input_width, nn.Module.modules(model)), _LAYERS_TRIED)
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
-    """That of the inputs that it most likely takes."""
+    """The floating-point dtype that the model most likely takes."""
     # A layer with packed weights may keep all its floats in buffers.
     tensors = itertools.chain(model.parameters(), model.buffers())
     floats = (item.dtype for item in tensors if item.is_floating_point())
@@ -80,7 +80,7 @@ def float_dtype(model: nn.Module) -> torch.dtype:
 
 
 def required_inputs(function: Callable[..., Any], given: Collection[str] = ()) -> int:
-    """How many positional arguments it needs, beside those ``given`` by name."""
+    """How many positional arguments a function needs, apart from those ``given`` by name."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -100,7 +100,7 @@ def _takes_ids(layer: nn.Module) -> bool:
 
 
 def _input_width(layer: nn.Module) -> int:
-    """By attribute and not by class, which covers quantized and adapted layers too."""
+    """0 if unknown. Reading attributes, and not the class, covers quantized and LoRA layers too."""
     # A wrapper's own `embed_dim` or `input_size` may mean anything.
     if (
         isinstance(layer, nn.MultiheadAttention)

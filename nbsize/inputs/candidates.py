@@ -1,4 +1,4 @@
-"""The examples to try for one call, likeliest first."""
+"""The inputs to try on a model, likeliest first. The first that the model accepts is used."""
 
 import dataclasses
 import itertools
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.examples import first_layer, lengths
+from nbsize.examples import first_layer
 from nbsize.examples.example import Example, InputSpec, Probe, leaves, of_tensors, with_target
-from nbsize.inputs.given import Given
+from nbsize.inputs.given import Given, length_dim, shapes_at
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries import declared_inputs
 from nbsize.libraries.declared_inputs import while_readable
@@ -25,7 +25,7 @@ _MOST_INPUTS_TO_TRY_AS_IDS = 4
 def candidates(
     source: Source, given: Given, options: Options, hint: first_layer.SizeHint, probe: Probe
 ) -> Iterator[Example]:
-    """Their number and order do not depend on the batch size."""
+    """The number and order of the candidates are the same at every batch size."""
     target = given.target
     for example in _without_target(source, given, options, hint, probe):
         # Assumed labels would have the model compute a loss that is not the one asked for.
@@ -57,10 +57,10 @@ def _without_target(
         raise ValueError("Pass example inputs or input_size, not both.")
     image_probe = None if options.step or "pixel_values" in kwargs else probe
     if options.input_size is None:
-        made_up = _assumed(source, kwargs, options, dtype, hint, image_probe)
+        generated = _assumed(source, kwargs, options, dtype, hint, image_probe)
     else:
-        made_up = _from_sizes(model, options, dtype, image_probe)
-    for example in made_up:
+        generated = _from_sizes(model, options, dtype, image_probe)
+    for example in generated:
         # A step takes the arguments that it names, and no others.
         if options.step is None:
             example = text_batches.as_collated(model, example, kwargs)
@@ -88,7 +88,7 @@ def _assumed(
 
 
 def _for_step(examples: Iterator[Example], count: int) -> Iterator[Example]:
-    """A step's arguments need not have the names of the forward's."""
+    """Passes the inputs by position, since a step may name them differently from the forward."""
     for example in examples:
         inputs = (*example.args, *example.kwargs.values())
         if len(inputs) == count:
@@ -106,7 +106,7 @@ def _from_sizes(
     assert options.input_size is not None
     sizes, dim = options.input_size, options.batch_dim
     if options.sequence_length is not None:
-        sizes = lengths.shapes_at(sizes, lengths.length_dim(dim), options.sequence_length)
+        sizes = shapes_at(sizes, length_dim(dim), options.sequence_length)
     shapes = _with_batch(list(sizes.values()), options)
     batch = next((shape[dim] for shape in shapes if len(shape) > dim), None)
     for dtypes in _dtype_choices(model, options, dtype, len(shapes)):
@@ -145,7 +145,7 @@ def _with_batch(shapes: list[Shape], options: Options) -> list[Shape]:
 def _dtype_choices(
     model: nn.Module, options: Options, dtype: torch.dtype, count: int
 ) -> list[tuple[torch.dtype, ...]]:
-    """Which inputs feed an embedding shows only by trying: floats fail there."""
+    """Only trying shows which inputs feed an embedding, and so must be integers."""
     if options.dtypes is not None:
         return [tuple(options.dtypes) * (count // len(options.dtypes))]
     if not any(hasattr(module, "num_embeddings") for module in nn.Module.modules(model)):

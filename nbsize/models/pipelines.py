@@ -22,7 +22,7 @@ from nbsize.readers.source import Source
 from nbsize.records.errors import CannotTrain
 from nbsize.records.trace import Multiple
 
-#: They look at the finished image, and take inputs that their configs do not describe.
+#: These components check the finished image, and take inputs that their configs do not describe.
 _NOT_CALLED = ("safety_checker", "watermarker")
 _ADVICE = "Size one of its components, or pass step= to say how they are used."
 _IN_TURN = (
@@ -32,7 +32,7 @@ _IN_TURN = (
 
 
 class PipelineModule(nn.Module):
-    #: The user's object, for their step. One that was built from configs has none.
+    #: The user's pipeline object, to pass to their step. None if it was built from configs.
     pipeline: Any
 
     def forward(self, **inputs: Any) -> None:
@@ -50,7 +50,7 @@ class PipelineModule(nn.Module):
             positional = [arguments.pop(key) for key in list(arguments) if key.isdigit()]
             components[name](*positional, **arguments)
 
-    # A forward that shows no parameters is spared the guesses from first layers, which cannot fit.
+    # With no parameters in its signature, nbsize does not guess inputs from the first layers.
     forward.__signature__ = inspect.signature(lambda self: None)  # type: ignore[attr-defined]
 
 
@@ -102,7 +102,7 @@ class PipelineSource(Source):
         if options.step is not None:
             return
         choices = {name: _usual_inputs(item, options) for name, item in self._called.items()}
-        # The likeliest of each, and then one component at a time with its other inputs.
+        # First each component's likeliest input. Then the alternatives, one component at a time.
         first = {name: examples[0] for name, examples in choices.items()}
         yield _joined(first, options)
         for name, examples in choices.items():

@@ -1,20 +1,27 @@
-"""Telling what kind of model a user has passed, or what they meant to pass."""
+"""Turns what the user passed (a module, a config, a pipeline or a dict) into a ``Source``."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from nbsize.guard.apart import run_apart
+from nbsize.guard.isolation import isolated
 from nbsize.introspect import torch_internals
 from nbsize.introspect.ancestry import descends_from
-from nbsize.models.described import described_source
+from nbsize.libraries.built import Built, Remarks, blaming_the_config
+from nbsize.libraries.transformers import quantized_loading
 from nbsize.models.keras.internals import is_layer
 from nbsize.models.keras.source import KerasSource
 from nbsize.models.pipelines import PipelineModule, PipelineSource
-from nbsize.readers.configs.building import is_description
+from nbsize.options.declared import Options
+from nbsize.readers.configs.building import Components, build, is_description
 from nbsize.readers.source import Source
+from nbsize.records.inventory import Inventory
 from nbsize.records.schema import ROOT
+from nbsize.records.trace import PREMISE
 
 _PIPELINES = (
     ("transformers", "Pipeline"),
@@ -24,7 +31,7 @@ _PIPELINES = (
 
 
 class _Models(nn.Module):
-    """Stands for a dict of models."""
+    """A dict of models, as one module."""
 
 
 _Models.__name__ = "dict"
@@ -50,7 +57,7 @@ def is_model(value: object) -> bool:
 
 
 def built_once(model: object) -> object:
-    """For several sessions on one model, so that each does not build it from its config again."""
+    """Builds a config's model now, so that several sessions need not each build it again."""
     return source_of(model) if is_description(model) else model
 
 
@@ -58,7 +65,7 @@ def source_of(model: Any) -> Source:
     if isinstance(model, Source):
         return model
     if is_description(model):
-        return described_source(model)
+        return _built_from(model)
     if descends_from(model, "transformers", "Pipeline"):
         return source_of(model.model)
     if _is_pipeline(model):
@@ -97,3 +104,87 @@ def _dict_source(models: Mapping[Any, Any]) -> Source:
     source = Source(root)
     source.why_no_forward = "A dict of models has no forward. Pass step= to say how they are used."
     return source
+
+
+def _built_from(description: Any) -> Source:
+    def work() -> Source:
+        with isolated():
+            torch.set_default_dtype(torch.float32)
+            return _as_source(build(description))
+
+    # In another thread, so that the caller's default device and grad mode do not affect the model.
+    return run_apart(work)
+
+
+def _as_source(built: Built | Components) -> Source:
+    if isinstance(built, Built):
+        return ConfigSource(built)
+    class_name, components = built
+    remarks: Remarks = {}
+    for name, component in components.items():
+        remarks |= component.remarks | _left_unquantized(component, f"The config of {name}")
+    modules = {name: component.module for name, component in components.items()}
+    return PipelineSource(class_name, modules, remarks=remarks)
+
+
+class ConfigSource(Source):
+    """A model built from a config, which supplies the defaults of ``quantize`` and ``lora``."""
+
+    def __init__(self, built: Built) -> None:
+        super().__init__(built.module)
+        self._built = built
+        self._defaults: dict[str, Any] = {}
+        if built.adapter:
+            self._defaults["lora"] = built.adapter[1]
+        if built.quantization and built.quantization["quant_method"] == "bitsandbytes":
+            with blaming_the_config("this quantization_config"):
+                self._defaults["quantize"] = quantized_loading.config_from(built.quantization)
+
+    def adapt_options(self, options: Options) -> Options:
+        unset = {name: item for name, item in self._defaults.items() if name not in options.given}
+        return dataclasses.replace(options, **unset)
+
+    def assumptions(self, options: Options) -> Remarks:
+        remarks = dict(self._built.remarks)
+        if self._built.quantization and "quantize" in options.given:
+            remarks["Your quantize option replaces the config's quantization_config."] = 0
+        elif "quantize" in self._defaults:
+            remarks["The model is quantized as the config's quantization_config says."] = 0
+        else:
+            remarks |= _left_unquantized(self._built, "The config")
+        if self._built.adapter:
+            lead = "Your lora takes the place of" if "lora" in options.given else "The model has"
+            remarks[f"{lead} the adapter of {self._built.adapter[0]}."] = 0
+        if options.step is not None and options.mode in ("both", "train"):
+            remarks["The step gets the model in train mode."] = 0
+        return remarks
+
+
+def _left_unquantized(built: Built, whose: str) -> Remarks:
+    if not built.quantization:
+        return {}
+    note = (
+        f"{whose} has a quantization_config for {built.quantization['quant_method']}, which is not "
+        "applied: the figures are for unquantized weights."
+    )
+    return {note: PREMISE}
+
+
+def check_spreadable(source: Source, inventory: Inventory, options: Options) -> None:
+    """Raises ``ValueError`` for a model or device that ``parallel`` or ``offload`` cannot take."""
+    if inventory.mesh_shape:
+        for name in sorted(options.given & {"parallel", "lora", "quantize"}):
+            raise ValueError(
+                f"{name} does not apply to a model that is spread over ranks already. Size it as "
+                "it is, or pass the plain model, which may be on the meta device."
+            )
+    if options.parallel is None:
+        return
+    if isinstance(source, KerasSource):
+        raise ValueError("parallel takes a torch model, and this is a Keras model.")
+    if inventory.why_untraceable:
+        raise ValueError(f"parallel does not apply. {inventory.why_untraceable}")
+    if inventory.has_lazy_layers:
+        raise ValueError("parallel needs the sizes of lazy layers. Call the model once first.")
+    if options.offload and not (options.device and options.device.family.has_host_memory):
+        raise ValueError('offload moves memory off a GPU. Pass device="cuda" or a card as well.')

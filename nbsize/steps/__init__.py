@@ -1,1 +1,1 @@
-"""What one training or inference step does, whether on phantoms or on real memory."""
+"""What one training or inference step does. The same code runs on fake and on real tensors."""

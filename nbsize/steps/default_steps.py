@@ -1,4 +1,4 @@
-"""The two workloads that nbsize runs of its own accord: inference, and a training step."""
+"""The workloads that nbsize runs when the user gives no step: inference, and a training step."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +15,7 @@ from nbsize.libraries.transformers.pretrained import find_pretrained
 from nbsize.options.declared import Options
 from nbsize.records.errors import CannotTrain, as_cause
 from nbsize.records.limits import LimitError
-from nbsize.steps import chunked_loss
-from nbsize.steps.loss import Loss
+from nbsize.steps.loss import Loss, language_models_in, next_token_loss
 from nbsize.steps.optimizers import build_optimizers, take_step
 from nbsize.steps.recomputation import recompute_blocks
 from nbsize.steps.workload import Run, Workload
@@ -29,7 +28,7 @@ PLAIN_LOOP = (
 
 @dataclass
 class Updater:
-    """The ``optimizer`` option, and what the first step builds from it."""
+    """Builds optimizers from the ``optimizer`` option at the first step, and steps them."""
 
     choice: Any
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
@@ -53,7 +52,7 @@ class Updater:
 class _Training:
     loss: Loss
     updater: Updater
-    #: The argument of the forward that takes the user's target, if the loss does not.
+    #: If the user's target goes to the forward and not to the loss, the keyword that takes it.
     target_keyword: str | None
 
 
@@ -62,7 +61,7 @@ def inference(example: Example) -> Workload:
 
 
 def training(example: Example, options: Options, target_keyword: str | None = None) -> Workload:
-    """Its step raises ``CannotTrain`` if the forward works but the rest cannot."""
+    """Its step raises ``CannotTrain`` if the forward works but backward or the optimizer fails."""
     state = _Training(Loss(options.loss), Updater(options.optimizer), target_keyword)
     lead_in = _accumulate if options.accumulation_steps > 1 else None
     return Workload("train", _train, state, _prepare, lead_in, trusts_first_round=_trust(example))
@@ -77,21 +76,21 @@ def _prepare(run: Run) -> None:
 
 
 def apply_recomputation(run: Run) -> None:
-    """The options that trade time for memory, and can be applied from outside a step."""
+    """Applies ``checkpointing`` and ``loss_chunks`` to the model, whichever step then runs it."""
     backend = run.backend
     recompute_blocks(run.nodes, backend.options.checkpointing)
 
     def loss_function(logits: torch.Tensor, labels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         backend.has_chunked_loss = True
-        return chunked_loss.next_token_loss(backend.options.loss_chunks or 1, logits, labels)
+        return next_token_loss(backend.options.loss_chunks or 1, logits, labels)
 
     if backend.options.loss_chunks:
-        for model in chunked_loss.language_models_in(run.twin):
+        for model in language_models_in(run.twin):
             model.loss_function = loss_function
 
 
 def bytes_to_train(parameters: Iterable[torch.Tensor]) -> int:
-    """Those of this rank's part of the parameters that require grad."""
+    """The size of the parameters that require grad. If they are sharded, of this rank's shards."""
     trained = {id(item): item for item in parameters if item.requires_grad and not is_lazy(item)}
     return logical_bytes(*(part for item in trained.values() for _, part in stored_parts(item)))
 
@@ -107,7 +106,7 @@ def or_cannot_train(action: str) -> Iterator[None]:
 
 
 def _trust(example: Example) -> Literal["always", "if tidy"]:
-    """A cache among the inputs is added to, which is no leak, and cannot be done over."""
+    """A KV cache among the inputs grows with each call. A second round would look like a leak."""
     return "always" if quirks.has_cache(example.args, example.kwargs) else "if tidy"
 
 
@@ -117,7 +116,7 @@ def _infer(run: Run) -> Any:
 
 
 def _accumulate(run: Run) -> None:
-    """All the batches after the first are alike, in that they start with gradients."""
+    """One earlier batch is enough, since every batch after the first starts with gradients."""
     _forward_and_backward(run, is_last=False)
 
 
@@ -141,7 +140,8 @@ def _forward_and_backward(run: Run, *, is_last: bool) -> tuple[Any, torch.Tensor
 
 def _forward(run: Run, *, is_last: bool) -> Any:
     run.backend.start_step()
-    # A cache frees its old tensors as it grows, unless the pristine inputs still hold them.
+    # A KV cache frees its old tensors as it grows, which it cannot do if the original inputs still
+    # hold them. So the last call gets the original inputs and not a copy.
     uses_them_up = is_last and quirks.has_cache(run.args, run.kwargs)
     args, kwargs = (run.args, run.kwargs) if uses_them_up else run.inputs()
     with run.backend.calling_model("The model's forward"):

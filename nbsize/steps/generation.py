@@ -1,10 +1,10 @@
 """The workload of ``generate=``: the model's own ``generate()``, from the prompt to the last token.
 
-Each token is a whole forward, so thousands of them take long to trace. In transformers' own loop
-memory only grows between the first tokens and the last, so there a long run is two calls. The first
-is stopped just after the prompt. The second starts from a prompt that is almost as long as the
-final text, so that the model builds its own cache at that length, and only what is left of that,
-and the last token, counts. Any other ``generate()`` is traced token by token.
+Each token takes a whole forward pass, so thousands of them would be slow to trace. In the decoding
+loop of transformers, memory only grows from the first tokens to the last, so nbsize skips the
+middle by making two calls. The first call is stopped just after the prompt. The second gets a
+prompt almost as long as the final text, so that the model builds its own KV cache at that length.
+Of that call, only the cache and the last token count. Any other ``generate()`` is traced in full.
 """
 
 import dataclasses
@@ -28,11 +28,11 @@ from nbsize.steps.workload import Backend, Run, Workload
 from nbsize.tracer.phantom import records_in
 from nbsize.tracer.recorder import Recorder
 
-#: The first call takes the prompt and one token after it, which a sliding cache needs to shrink.
+#: The first call runs the prompt and one more token, since only then does a sliding cache shrink.
 _FIRST_TOKENS = 2
-#: The second takes those two again, uncounted, and then the last.
+#: The second call repeats those two steps without counting them, and then makes the last token.
 _LAST_TOKENS = _FIRST_TOKENS + 1
-#: In replays of a growing cache's requests, the skipped ones took up to this share of it more.
+#: In allocator replays, the skipped tokens added fragmentation of up to this share of the cache.
 _FRAGMENTATION = 0.05
 
 SKIPPED = "Only the prompt and the last token were traced, since memory only grows between them."
@@ -51,11 +51,11 @@ ENDED_EARLY = (
 
 
 class _Enough(Exception):
-    pass
+    """Stops the first call."""
 
 
 def generation(example: Example, options: Options) -> tuple[Workload, Example]:
-    """The example loses what was assumed for a decoder, whose input ``generate()`` makes."""
+    """Drops the decoder inputs that nbsize assumed, since ``generate()`` makes its own."""
     kwargs = {
         name: value
         for name, value in example.kwargs.items()
@@ -87,7 +87,7 @@ def _generate(run: Run) -> Any:
 
 def _to_the_end(backend: Backend, call: GenerateCall, loops: "_Loops") -> Any:
     tokens = call.new_tokens
-    if "static" in str(call.setting("cache_implementation")) and backend.hardware.is_gpu:
+    if "static" in str(call.setting("cache_implementation")) and backend.hardware.is_cuda:
         backend.assume(UNCOMPILED_CACHE)
     if backend.can_skip and call.can_be_lengthened and tokens - _LAST_TOKENS > _FIRST_TOKENS:
         return _skip(backend, call, loops)
@@ -112,35 +112,35 @@ def _skip(backend: Backend, call: GenerateCall, loops: "_Loops") -> Any:
     if loops.hidden_length > 1 and call.setting("return_dict_in_generate"):
         loops.after_token = None
         return call.make(call.new_tokens)
-    # A recurrent model's state is the same at any length, and is slow to build at a great one.
+    # A recurrent model's state has the same size at any length, and a long prompt is slow to run.
     is_recurrent = 0 < sizes[0] == sizes[-1] and not loops.has_keys
     loops.cache = _Cache()
     backend.start_skipping()
     longer = call.lengthened(0 if is_recurrent else skipped, loops.first_length - 1)
     rows, vocabulary = loops.scores_shape
-    # What the skipped tokens would have left, where the longer prompt does not.
-    standing_in = [
+    # The scores and ids that the skipped tokens would have left, and the longer prompt does not.
+    placeholders = [
         torch.empty(call.kept_scores(), skipped, rows, vocabulary, dtype=torch.float32),
         torch.empty(rows, skipped if is_recurrent else 0, dtype=torch.long),
     ]
 
     def count_from_here(count: int) -> None:
         if count == _FIRST_TOKENS:
-            # A real run has only the short prompt beside the text that it builds.
+            # A real run holds only the short prompt, so the longer one must not count.
             backend.stop_skipping(left_out=tensors_in(longer))
 
     loops.after_token = count_from_here
     result = call.make(_LAST_TOKENS, longer)
     loops.after_token = None
     backend.assume(SKIPPED)
-    if backend.hardware.is_gpu and not backend.hardware.allocator.is_expandable:
+    if backend.hardware.family.allocator and not backend.hardware.allocator.is_expandable:
         backend.assume(STALE_SEGMENTS, _FRAGMENTATION * loops.cache.nbytes)
-    return result, standing_in
+    return result, placeholders
 
 
 @contextmanager
 def _checking_the_end(backend: Backend, keywords: dict[str, Any]) -> Iterator[None]:
-    """A loop of the model's own may stop at a token that only made-up weights would give."""
+    """Notes if the model's own loop stopped early, as it may on tokens from placeholder weights."""
     calls: Counter[int] = Counter()
 
     def count(call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -150,14 +150,14 @@ def _checking_the_end(backend: Backend, keywords: dict[str, Any]) -> Iterator[No
     with diverted(nn.Module, "__call__", count):
         yield
     most, tokens = max(calls.values(), default=0), generating.stated_tokens(keywords) or 0
-    # The prompt's forward may be the only one that goes through other code.
+    # One call fewer is allowed, since the prompt may go through different layers.
     if 0 < most < tokens - 1:
         backend.assume(ENDED_EARLY.format(most, tokens), UNBOUNDED)
 
 
 @dataclasses.dataclass
 class _Cache:
-    """A cache as it was after one token. It does not keep the memory alive."""
+    """The KV cache's size and allocations after one token. It does not keep them alive."""
 
     nbytes: int = 0
     allocations: list[tuple[object, int | None]] = dataclasses.field(default_factory=list)
@@ -168,9 +168,9 @@ class _Loops:
 
     def __init__(self, backend: Backend, generators: list[Any]) -> None:
         self._backend, self._generators = backend, generators
-        #: Takes the number of tokens that the running loop has made.
+        #: Called after each token, with the number of tokens that the current loop has made.
         self.after_token: Callable[[int], None] | None = None
-        #: That of the latest token, and the largest with which an earlier loop ended.
+        #: The cache after the latest token, and the largest that an earlier loop ended with.
         self.cache, self._earlier = _Cache(), _Cache()
         self.has_keys = False
         #: The rows and the vocabulary of the logits, and how long the text was at its first token.
@@ -213,7 +213,7 @@ class _Loops:
         self._count += 1
         self.first_length = self.first_length or ids.shape[1]
         self._backend.start_decoding()
-        # With guidance, those of two caches are alive.
+        # With classifier-free guidance, these are the tensors of two caches.
         tensors = list(self._cached.values())
         records = (record for tensor in tensors for record in records_in(tensor))
         self.cache = _Cache(logical_bytes(*tensors), [(r.owner, r.allocation) for r in records])

@@ -1,4 +1,4 @@
-"""A Lightning module as a workload, in the order in which Lightning's trainer runs it."""
+"""The training step of a LightningModule, with its hooks in the order of Lightning's Trainer."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +10,19 @@ from nbsize.options.declared import Options
 from nbsize.records.errors import CannotTrain, one_line
 from nbsize.steps.default_steps import Updater, apply_recomputation, bytes_to_train, or_cannot_train
 from nbsize.steps.loss import own_loss
-from nbsize.steps.own_step import Periods
+from nbsize.steps.own_step import Repeater
 from nbsize.steps.workload import Run, Workload
 
 
 @dataclass
 class _Fitting:
     updater: Updater
-    periods: Periods
+    repeater: Repeater
     loop: TrainerLoop = field(init=False)
 
 
 def lightning_training(options: Options) -> Workload:
-    state = _Fitting(Updater(options.optimizer), Periods())
+    state = _Fitting(Updater(options.optimizer), Repeater())
     lead_in = _accumulate if options.accumulation_steps > 1 else None
     return Workload("train", _train, state, _prepare, lead_in, trusts_first_round="never")
 
@@ -41,11 +41,9 @@ def _prepare(run: Run) -> None:
         try:
             state.updater.optimizers = loop.configure_optimizers()
         except Exception as error:
-            # Such optimizers as AMSGrad and Adan keep one or two more moments than AdamW.
-            why, could_add = (
-                f"failed ({one_line(error)})",
-                2 * bytes_to_train(run.twin.parameters()),
-            )
+            why = f"failed ({one_line(error)})"
+            # Optimizers such as AMSGrad and Adan keep one or two more moments than AdamW.
+            could_add = 2 * bytes_to_train(run.twin.parameters())
         if not state.updater.optimizers:
             run.backend.assume(f"configure_optimizers {why}, so nbsize assumed AdamW.", could_add)
     loop.start(state.updater.optimizers)
@@ -70,7 +68,7 @@ def _train(run: Run) -> None:
             state.loop.end_batch(result)
     else:
         with run.backend.calling_model("training_step"):
-            state.periods.repeat(manual_step, state.updater.optimizers, run)
+            state.repeater.repeat(manual_step, state.updater.optimizers, run)
 
 
 def _step_and_backward(run: Run, *, zeroes_gradients: bool) -> Any:
@@ -80,7 +78,7 @@ def _step_and_backward(run: Run, *, zeroes_gradients: bool) -> Any:
     if loss is None or not loss.requires_grad:
         raise CannotTrain("training_step returns no loss that needs grad.")
     with or_cannot_train("backward"):
-        # Only now, so the gradients of the step before are alive all through forward.
+        # Lightning zeroes them this late, so the last step's gradients are alive during forward.
         if zeroes_gradients:
             for optimizer in run.state.updater.optimizers:
                 loop.zero_grad(optimizer)

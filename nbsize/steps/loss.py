@@ -1,10 +1,12 @@
-"""The scalar that a training step calls backward on."""
+"""The loss of a training step: the ``loss`` and ``loss_chunks`` options, and the default loss."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from nbsize.introspect.autograd_graph import (
     compares_with_a_target,
@@ -13,19 +15,25 @@ from nbsize.introspect.autograd_graph import (
 )
 from nbsize.introspect.tensors import dtype_name
 from nbsize.libraries.quirks import results_in
+from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.errors import CannotTrain, TraceError, one_line
 from nbsize.records.schema import abridged, shape_text
-from nbsize.steps.chunked_loss import cross_entropy_in_chunks, is_plain_cross_entropy
 from nbsize.steps.workload import Backend
+
+_IGNORED = -100
+CHUNKS_HAD_NO_EFFECT = (
+    'loss_chunks had no effect. It applies only to loss="cross_entropy", an nn.CrossEntropyLoss '
+    "with default settings, and the built-in loss of a Hugging Face causal language model."
+)
 
 
 class Loss:
-    """The ``loss`` option. It is copied with the twin, and keeps the targets that it makes up."""
+    """Computes the loss. If it needs a target and has none, it generates one and keeps it."""
 
     def __init__(self, choice: Callable[..., Any] | str | None) -> None:
         self._choice = choice
-        #: By the position of the output that each is for.
-        self._made_up: dict[int, torch.Tensor] = {}
+        #: The generated targets, by the position of the output that each is compared with.
+        self._targets: dict[int, torch.Tensor] = {}
 
     def __call__(self, output: Any, target: Any, backend: Backend) -> torch.Tensor:
         choice = self._choice
@@ -52,11 +60,13 @@ class Loss:
         return loss
 
     def _default(self, output: Any, backend: Backend) -> torch.Tensor | None:
+        """The sum of the output's scalars, plus a typical loss on each of its other tensors."""
         results = list({id(item): item for item in results_in(output)}.values())
         scalars = [item for item in results if item.requires_grad and _is_scalar(item)]
         others = [item for item in results if item.requires_grad and not _is_scalar(item)]
         if scalars and others:
-            # A scalar may be only a penalty, as in `(logits, balance)` or `(logits, z_loss)`.
+            # The scalar may be the whole loss, or only a penalty, as in `(logits, z_loss)`. A
+            # tensor gets a loss of its own unless the scalars already account for it.
             trained = leaves_behind(scalars)
             others = [
                 item
@@ -67,10 +77,10 @@ class Loss:
         terms = [item.reshape(()).real if item.dim() else item.real for item in scalars]
         described = []
         for position, result in enumerate(others):
-            # One score is no choice among classes.
+            # A linear layer with a single output is a regression, and not a classifier.
             is_scores = result.dim() <= 3 and is_result_of_linear(result) and result.size(-1) > 1
             name, result = "cross_entropy" if is_scores else "mse", _as_dense_floats(result)
-            target = self._made_up_target(position, name, result, backend)
+            target = self._generated_target(position, name, result, backend)
             terms.append(_compare(name, result, target, backend))
             described.append(_describe(name, target))
         if described:
@@ -83,24 +93,24 @@ class Loss:
         if scores is None:
             raise CannotTrain("Nothing in the output depends on a parameter that requires grad.")
         if target is None:
-            target = self._made_up_target(0, name, scores, backend)
+            target = self._generated_target(0, name, scores, backend)
             backend.assume(f"The loss is {_describe(name, target)}.")
         return _compare(name, scores, target, backend)
 
-    def _made_up_target(
+    def _generated_target(
         self, position: int, name: str, scores: torch.Tensor, backend: Backend
     ) -> torch.Tensor:
         shape: tuple[int, ...] = scores.shape
         dtype = torch.float32 if backend.options.autocast_dtype else scores.dtype
         if name == "cross_entropy":
-            # An image has its classes before its pixels, and a sequence after its tokens.
+            # An image's scores are (batch, classes, height, width). Others have the classes last.
             shape = shape[:-1] if len(shape) <= 3 else (shape[0], *shape[2:])
             dtype = torch.long
-        if position not in self._made_up or self._made_up[position].shape != shape:
-            self._made_up.pop(position, None)
-            self._made_up[position] = scores.new_zeros(shape, dtype=dtype)
-            backend.count_as_input(self._made_up[position])
-        return self._made_up[position]
+        if position not in self._targets or self._targets[position].shape != shape:
+            self._targets.pop(position, None)
+            self._targets[position] = scores.new_zeros(shape, dtype=dtype)
+            backend.count_as_input(self._targets[position])
+        return self._targets[position]
 
 
 def own_loss(output: Any) -> torch.Tensor | None:
@@ -173,3 +183,41 @@ def _given_loss(output: Any, compute: Callable[[], Any]) -> torch.Tensor:
         )
         raise ValueError(f"loss must return a scalar tensor, got {got}.")
     return loss
+
+
+def is_plain_cross_entropy(loss: object) -> bool:
+    if type(loss) is not nn.CrossEntropyLoss:
+        return loss is F.cross_entropy or loss == "cross_entropy"
+    settings = loss.reduction, loss.ignore_index, loss.label_smoothing
+    return loss.weight is None and settings == ("mean", _IGNORED, 0)
+
+
+def language_models_in(model: nn.Module) -> list[Any]:
+    """The parts of a model whose loss is transformers' standard next-token loss."""
+    return [
+        part
+        for part in pretrained_parts(model)
+        if part.can_generate()
+        and getattr(getattr(part, "loss_function", None), "__name__", "") == "ForCausalLMLoss"
+    ]
+
+
+def cross_entropy_in_chunks(logits: Tensor, labels: Tensor, chunks: int) -> Tensor:
+    """Cross-entropy a few rows at a time, with the classes in dimension 1.
+
+    Plain cross-entropy keeps float32 log-probabilities as large as the logits, and backward adds
+    two gradients of that size. Here those exist for only one chunk at a time.
+    ``advice/snippets.py`` gives users the same code.
+    """
+    pairs = zip(logits.chunk(chunks), labels.chunk(chunks), strict=True)
+    sums = [checkpoint(_summed, *pair, use_reentrant=False) for pair in pairs]
+    return torch.stack(sums).sum() / (labels != _IGNORED).sum()
+
+
+def next_token_loss(chunks: int, logits: Tensor, labels: Tensor) -> Tensor:
+    following = F.pad(labels, (0, 1), value=_IGNORED)[..., 1:]
+    return cross_entropy_in_chunks(logits.flatten(0, -2), following.flatten(), chunks)
+
+
+def _summed(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), labels, reduction="sum")

@@ -1,10 +1,11 @@
-"""Builds the optimizer that an option names, and steps it as it would step once warmed up."""
+"""Builds and steps the optimizer of a traced step, with the state that it has in a long run."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.optim import Optimizer
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
@@ -14,15 +15,16 @@ from nbsize.records.errors import CannotTrain, one_line
 from nbsize.tracer.phantom import Phantom, records_in
 from nbsize.tracer.spaces import host_residence
 
-#: Optimizers that take only some parameters, which ones, and how to say so.
+#: Optimizers that accept only some parameters: a test for those, and their name in a note.
 _SELECTIVE: dict[Any, tuple[Callable[[torch.Tensor], bool], str]] = {
     optim.SparseAdam: (lambda p: p.grad is not None and p.grad.is_sparse, "sparse gradients"),
     optim.Muon: (lambda p: p.dim() == 2, "matrices"),
 }
+REGROUPED = "In nbsize's copy of your optimizer, the adapters replace the frozen parameters."
 
 
 def build_optimizers(choice: Any, model: nn.Module, assume: Assume) -> list[optim.Optimizer]:
-    """Call it after backward. An instance is used as it is, so it must be a copy of the user's."""
+    """Call this after backward. If ``choice`` is an optimizer, it must be a copy of the user's."""
     parameters = [parameter for parameter in nn.Module.parameters(model) if parameter.requires_grad]
     if not parameters:
         raise CannotTrain("No parameter requires grad.")
@@ -49,7 +51,7 @@ def build_optimizers(choice: Any, model: nn.Module, assume: Assume) -> list[opti
             group["params"][:] = [item for item in group["params"] if id(item) in ours]
         if not any(group["params"] for group in optimizer.param_groups):
             raise ValueError("The optimizer holds none of this model's parameters.")
-        # A schedule-free optimizer has modes, as a model has, and steps only in this one.
+        # A schedule-free optimizer has train and eval modes, and steps only in train mode.
         if callable(train := getattr(optimizer, "train", None)):
             train()
     return optimizers
@@ -130,17 +132,17 @@ def _construct(factory: Callable[..., Any], parameters: list[nn.Parameter]) -> o
 def _reset(optimizer: optim.Optimizer) -> optim.Optimizer:
     # A scheduler replaces `step` with a wrapper that leads back to the user's optimizer.
     vars(optimizer).pop("step", None)
-    # One that has not stepped may still have settings there, such as APOLLO's seeds.
+    # A state without tensors is kept, since it may hold settings, such as APOLLO's seeds.
     if tensors_in(list(optimizer.state.values())):
         optimizer.state.clear()
     if isinstance(optimizer, optim.Adagrad):
-        # It alone makes its state on construction, and not when it first steps.
+        # Only Adagrad creates its state in its constructor, and not at its first step.
         optim.Adagrad.__init__(optimizer, optimizer.param_groups, **optimizer.defaults)
     return optimizer
 
 
 def _fill_history(optimizer: optim.LBFGS) -> None:
-    """The state of LBFGS grows for ``history_size`` iterations; start from where it stops."""
+    """The state of LBFGS grows for ``history_size`` iterations. This gives it its final size."""
     group = optimizer.param_groups[0]
     first = group["params"][0]
     count = sum(parameter.numel() for parameter in group["params"])
@@ -159,3 +161,52 @@ def _fill_history(optimizer: optim.LBFGS) -> None:
         prev_flat_grad=first.new_zeros(count),
         prev_loss=2.0,
     )
+
+
+def regroup(optimizers: list[Optimizer], twin: nn.Module, assume: Callable[[str], None]) -> None:
+    """Makes optimizers that were built before ``lora`` or ``quantize`` train the new parameters.
+
+    Each new parameter joins the group of the old parameter that is nearest to it in the model.
+    """
+    parameters = dict(nn.Module.named_parameters(twin))
+    groups = {
+        id(parameter): group
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    #: For each layer's path, the group of the first optimized parameter inside that layer.
+    nearest: dict[str, dict[str, Any]] = {}
+    for name, parameter in parameters.items():
+        if id(parameter) in groups:
+            for path in _enclosing(name):
+                nearest.setdefault(path, groups[id(parameter)])
+    if not nearest:
+        return
+    for name, parameter in parameters.items():
+        if parameter.requires_grad and id(parameter) not in groups:
+            group = next(nearest[path] for path in _enclosing(name) if path in nearest)
+            group["params"].append(parameter)
+            if "param_names" in group:
+                group["param_names"].append(name)
+            assume(REGROUPED)
+    frozen = {id(parameter) for parameter in parameters.values() if not parameter.requires_grad}
+    for optimizer in optimizers:
+        _drop(optimizer, frozen)
+    if not any(group["params"] for optimizer in optimizers for group in optimizer.param_groups):
+        raise CannotTrain("Every parameter of the optimizer is frozen.")
+
+
+def _drop(optimizer: Optimizer, frozen: set[int]) -> None:
+    for parameter in [parameter for parameter in optimizer.state if id(parameter) in frozen]:
+        del optimizer.state[parameter]
+    for group in optimizer.param_groups:
+        kept = [index for index, item in enumerate(group["params"]) if id(item) not in frozen]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][index] for index in kept]
+
+
+def _enclosing(name: str) -> list[str]:
+    """The paths of the layers around a parameter, innermost first. The last is the model's."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]

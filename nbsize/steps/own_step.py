@@ -21,11 +21,11 @@ from nbsize.steps.default_steps import Updater, apply_recomputation, bytes_to_tr
 from nbsize.steps.loss import own_loss
 from nbsize.steps.workload import Run, Workload
 
-#: How many calls an optimizer is waited for, as when gradients are accumulated by a counter.
+#: How many calls to wait for an optimizer to step, as when a counter accumulates gradients.
 _MOST_CALLS = 128
 #: The same once another optimizer has stepped, as when a critic trains more often than a generator.
 _MOST_FURTHER_CALLS = 16
-#: Two moments, and a temporary of the same size while it steps all parameters at once.
+#: AdamW keeps two moments for each parameter, and with foreach a temporary of the same size.
 _COPIES_IN_ADAMW = 3
 
 
@@ -33,17 +33,17 @@ class DoesNotTrain(CannotTrain):
     """The step neither calls backward nor returns a loss."""
 
 
-class Periods:
+class Repeater:
     """Repeats a step until each optimizer has stepped, since not every call need step one."""
 
     def __init__(self) -> None:
-        #: Known after the first round: the optimizers that do step.
+        #: The optimizers that were seen to step. None until the first round has ended.
         self._active: set[Optimizer] | None = None
 
     def repeat(
         self, call: Callable[[], bool], optimizers: list[Optimizer], run: Run
     ) -> set[Optimizer]:
-        """``call`` takes a step, and returns False if there is no use in waiting."""
+        """Returns the optimizers that stepped. ``call`` runs a step, and returns False to stop."""
         awaited = self._active
         if awaited is None:
             awaited = set(filter(torch_internals.is_built, optimizers))
@@ -64,7 +64,7 @@ def _give_up_on(idle: set[Optimizer], *, has_stepped: bool, run: Run) -> None:
     if not has_stepped:
         raise CannotTrain(f"The step's optimizer, {names}, did not step in {_MOST_CALLS} calls.")
     theirs = [item for one in idle for group in one.param_groups for item in group["params"]]
-    # They may have no gradients yet, either.
+    # The extra copy is for their gradients, which may not exist yet either.
     could_add = (1 + _COPIES_IN_ADAMW) * bytes_to_train(theirs)
     run.backend.assume(f"The step refers to an optimizer that did not step: {names}.", could_add)
 
@@ -72,11 +72,11 @@ def _give_up_on(idle: set[Optimizer], *, has_stepped: bool, run: Run) -> None:
 @dataclass
 class _OwnLoop:
     step: Callable[..., Any]
-    #: For a step that only returns a loss.
+    #: Used only if the step returns a loss and leaves the rest to nbsize.
     updater: Updater
-    periods: Periods
+    repeater: Repeater
     has_run_backward: bool = False
-    #: Also by ``autograd.grad``, which leaves no ``.grad``.
+    #: Set by backward, and also by ``autograd.grad``, which leaves no ``.grad``.
     has_differentiated: bool = False
 
 
@@ -86,15 +86,15 @@ def own_inference(options: Options) -> Workload:
 
 def own_training(options: Options) -> Workload:
     assert options.step is not None
-    state = _OwnLoop(_as_function(options.step), Updater(options.optimizer), Periods())
-    lead_in = _accumulate if options.accumulation_steps > 1 else None
+    state = _OwnLoop(_as_function(options.step), Updater(options.optimizer), Repeater())
+    lead_in = _call_and_backward if options.accumulation_steps > 1 else None
     return Workload(
         "train", _train, state, _prepare, lead_in, sets_mode=False, trusts_first_round="never"
     )
 
 
 def _as_function(step: Any) -> Any:
-    """Python looks ``__call__`` up on the class, where a copy of it would not be found."""
+    """Python looks ``__call__`` up on the class, which would bypass nbsize's copy of it."""
     is_plain_object = "__call__" in methods_of(type(step)) and not isinstance(step, nn.Module)
     return step.__call__ if is_plain_object else step
 
@@ -121,10 +121,6 @@ def _prepare(run: Run) -> None:
             tensor.register_hook(note_gradient)
 
 
-def _accumulate(run: Run) -> None:
-    _call_and_backward(run)
-
-
 def _train(run: Run) -> None:
     loop: _OwnLoop = run.state
     stepped_itself: list[Optimizer] = []
@@ -138,7 +134,7 @@ def _train(run: Run) -> None:
         loop.updater.zero_grad()
         return False
 
-    if not loop.periods.repeat(call, run.optimizers, run):
+    if not loop.repeater.repeat(call, run.optimizers, run):
         run.backend.assume(
             "The step calls backward but no torch.optim optimizer, so the figures include no "
             "optimizer state.",
@@ -147,7 +143,7 @@ def _train(run: Run) -> None:
 
 
 def _call_and_backward(run: Run, stepped: list[Optimizer] | None = None) -> Any:
-    """What the step returned, if it left backward to nbsize. Otherwise None."""
+    """Returns the step's result, or None if the step called backward itself."""
     loop: _OwnLoop = run.state
     options = run.backend.options
     loop.has_run_backward = loop.has_differentiated = False

@@ -1,4 +1,4 @@
-"""The ``checkpointing`` option: a twin's chosen blocks are recomputed in backward."""
+"""The ``checkpointing`` option: activation checkpointing of chosen blocks in the model's copy."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,14 +31,14 @@ def recompute_blocks(nodes: list[Node], choice: bool | Sequence[BlockChoice]) ->
         if isinstance(node.module, torch.jit.ScriptModule | ForeignLayer):
             torch_internals.wrap_call(node.module, _recomputed)
         else:
-            # The forward and not the call, which a model may go round.
+            # Wrap `forward` and not `__call__`, since a model may call `forward` directly.
             override(node.module, forward=_recomputed(node.module.forward))
     for node in nodes:
         quirks.prepare_recomputation(node.module)
 
 
 def check_choice(nodes: list[Node], choice: bool | Sequence[BlockChoice]) -> None:
-    """A choice that selects nothing is an error."""
+    """Raises ``ValueError`` if the option, or one of its patterns, selects no layer."""
     if choice is True:
         if not _with_switches(nodes) and not repeated_blocks(nodes):
             raise ValueError(
@@ -58,6 +58,7 @@ def _chosen(nodes: list[Node], choice: Literal[True] | Sequence[BlockChoice]) ->
 
 
 def _with_switches(nodes: list[Node]) -> list[Node]:
+    """The layers that have a method of their own to turn on checkpointing."""
     names = {node.name for node in nodes if quirks.checkpointing_switch(node.module)}
     return outermost(nodes, names)
 
@@ -68,7 +69,7 @@ def _flip_switch(node: Node) -> bool:
     try:
         switch()
     except (AssertionError, NotImplementedError, ValueError):
-        # Some models have the method only to refuse.
+        # Some models inherit the method but do not support checkpointing.
         return False
     return True
 
@@ -79,7 +80,7 @@ def _matches(node: Node, choice: BlockChoice) -> bool:
     if isinstance(choice, type):
         layer = node.module.layer if isinstance(node.module, ForeignLayer) else node.module
         return isinstance(layer, choice)
-    # FSDP gives each of its units a class of its own making.
+    # FSDP2 changes the class of each module that it shards, from `Block` to `FSDPBlock`.
     return fnmatchcase(node.name, choice) or type(node.module).__name__ in (choice, f"FSDP{choice}")
 
 

@@ -1,4 +1,4 @@
-"""What a step is given to work on, and what it may ask of the backend that runs it."""
+"""The interface between a step and the backend that runs it, on fake tensors or on real ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,23 +19,23 @@ from nbsize.twin.copying import Copier, copy_sharing_tensors
 
 
 class Backend(ABC):
-    """The kind of memory that a workload runs on, and whatever watches it. It serves one run."""
+    """Provides the tensors that a workload runs on, and records their memory. It is used once."""
 
     #: Copies objects, with tensors of this backend's kind.
     copy: Copier
-    #: Whether it can leave a stretch of the run out of its figures.
+    #: Whether it supports ``start_skipping`` and ``stop_skipping``.
     can_skip = False
     #: Set once a step has been seen to call backward or an optimizer itself.
     steps_itself = False
     #: Set once ``loss_chunks`` has been applied to a loss.
     has_chunked_loss = False
-    #: Set while the run is a rank of a job.
+    #: Set while the run acts as one rank of a distributed job.
     ranks: Ranks | None = None
 
     def __init__(self, options: Options, hardware: Hardware, report: Callable[[str], None]) -> None:
         self.options = options
         self.hardware = hardware
-        #: Takes the name of something of the user's that the run has changed for good.
+        #: Called with the name of each user object that the run has changed and cannot restore.
         self.report = report
 
     @abstractmethod
@@ -52,47 +52,47 @@ class Backend(ABC):
 
     @abstractmethod
     def start_round(self, inputs: Any) -> None:
-        """What came before was preparation, or an earlier round."""
+        """Called before each round, which is one optimizer step with its accumulation steps."""
 
     @abstractmethod
     def wants_another_round(self, workload: "Workload") -> bool:
-        """Called once what the round returned has been dropped."""
+        """Called after each round, once the round's result has been freed."""
 
-    # A backend that only reads the allocator needs none of the rest.
+    # The methods below are optional. A backend that only reads the real allocator needs none.
 
     def note_spread(self, nodes: list[Node]) -> None:  # noqa: B027
-        """The twin has been spread over the ranks, or was so already."""
+        """Called once the twin is distributed over the ranks."""
 
     def watch(self, nodes: list[Node], name: PassName) -> None:  # noqa: B027
-        """The twin is complete, and has not been run."""
+        """Called when the twin is complete, before it first runs."""
 
     def stepping(self) -> AbstractContextManager[None]:
         """A context for whatever may run the user's code."""
         return nullcontext()
 
     def start_step(self) -> None:  # noqa: B027
-        pass
+        """Called before each iteration of the loop."""
 
     def start_decoding(self) -> None:  # noqa: B027
-        """Generation has read its prompt."""
+        """Called once ``generate()`` has processed its prompt."""
 
     def start_skipping(self) -> None:  # noqa: B027
-        """What is both made and freed from here on is no part of the step."""
+        """Memory that is allocated and freed again before ``stop_skipping`` does not count."""
 
     def stop_skipping(self, left_out: list[torch.Tensor]) -> None:  # noqa: B027
-        """``left_out`` are still alive, but are no part of it either."""
+        """The tensors in ``left_out`` do not count either, although they are still alive."""
 
     def end_round(self, result: Any) -> None:  # noqa: B027
         """``result`` is what the last step returned."""
 
     def clean_up(self) -> None:  # noqa: B027
-        """Nothing of nbsize's refers to the twin any more."""
+        """Called once nbsize holds no more references to the twin."""
 
     def assume(self, assumption: str, could_add: float = 0) -> None:  # noqa: B027
-        """Say in the notes what was made up, and by how many bytes that could raise the peak."""
+        """Adds an assumption to the notes. If it is wrong, the peak could rise by ``could_add``."""
 
     def count_as_input(self, tensor: torch.Tensor) -> None:  # noqa: B027
-        """A tensor that the step has made stands for one that a real loop would be given."""
+        """Counts a tensor that the step generated, such as a target, as one of the inputs."""
 
     def calling_model(self, what: str) -> AbstractContextManager[None]:
         """A context for the user's own code, whose errors name the layer that failed."""
@@ -103,7 +103,7 @@ class Backend(ABC):
         return nullcontext()
 
     def caches(self) -> list[str]:
-        """The folders that it really writes to."""
+        """The folders that the run may really write to."""
         return []
 
     @property
@@ -127,30 +127,30 @@ class Run:
     optimizers: list[torch.optim.Optimizer]
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """In new containers, since a step may take from them or add to them."""
+        """The inputs in new lists and dicts, since a step may remove items or add some."""
         args, kwargs = copy_sharing_tensors((self.args, self.kwargs))
         return args, kwargs
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """What a mixed ``precision`` puts around forward and the loss."""
+        """The context for the forward and the loss: autocast, if ``precision`` is a mixed one."""
         dtype = self.backend.options.autocast_dtype
         return torch.autocast(self.backend.device_type, dtype) if dtype else nullcontext()
 
 
 @dataclass(frozen=True)
 class Workload:
-    """State, and a round of steps to take with it."""
+    """A training or inference loop: its state, and a function that runs one round of it."""
 
     name: PassName
-    #: It calls the backend's ``start_step`` before each step, and returns what the last returned.
+    #: Calls the backend's ``start_step`` before each step, and returns the last step's result.
     round: Callable[[Run], Any]
     #: Objects that the steps need. They are copied with the model, and so refer to the twin.
     state: Any = None
     #: Called once, before the first round.
     prepare: Callable[[Run], None] | None = None
-    #: Called before each round. Only what it leaves behind counts.
-    lead_in: Callable[[Run], None] | None = None
+    #: Called before each round, as to accumulate gradients. Only the memory that it leaves counts.
+    lead_in: Callable[[Run], object] | None = None
     #: Whether the model is put in ``train()`` or ``eval()`` mode first.
     sets_mode: bool = True
-    #: When one round is enough. It is tidy if it leaves behind only a stock optimizer's state.
+    #: When one round is enough. "If tidy" means if it leaves only a torch optimizer's state behind.
     trusts_first_round: Literal["always", "if tidy", "never"] = "if tidy"

@@ -32,7 +32,7 @@ def required(model, given, options, name="train"):
 
 
 def check(model, advice, given, budget, name="train"):
-    """What holds for all advice that has found a way."""
+    """What holds for all advice that has found changes that fit."""
     assert advice["effect"].tolist() == sorted(advice["effect"], key=EFFECTS.index)
     assert (
         advice["required_bytes"] + advice["margin_bytes"] + advice["spare_bytes"] == budget
@@ -76,7 +76,7 @@ def test_a_fused_optimizer_is_first_when_it_is_enough_and_nothing_adds_to_it():
     assert not any(item.get("optimizer") == "adamw_fused" for item in others)
 
 
-def test_ways_are_combined_when_none_is_enough_alone():
+def test_changes_are_combined_when_none_is_enough_alone():
     model = llama(vocab_size=32000, hidden_size=768, num_hidden_layers=4).to("meta")
     given = {"input_size": (1, 2048), "device": "H100", "mode": "train"}
     budget = 2180 * MIB

@@ -1,4 +1,4 @@
-"""The code of each way is run, and must then take the memory that its options say."""
+"""The code of each change is run, and must then take the memory that its options say."""
 
 import os
 
@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 import nbsize
-from nbsize.advice.more_gpus import ways_on_more_gpus
-from nbsize.advice.situation import Situation
-from nbsize.advice.way import changes_of, merged_options, with_way
-from nbsize.advice.ways import ways_on_one_device
+from nbsize.advice.change import adding, code_of, options_of
+from nbsize.advice.job import Job
+from nbsize.advice.multi_gpu import multi_gpu_changes
+from nbsize.advice.single_device import single_device_changes
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.run.session import Session
 from tests.parallel.models import CNN, llama
@@ -30,17 +30,17 @@ def ids():
     return torch.arange(4 * 96).view(4, 96)
 
 
-def advised(model, kinds, *inputs, size=1, **given):
-    """The options and the code of the ways of these kinds. A kind may have ``:n`` for its nth."""
+def advised(model, kinds, *inputs, level=1, **given):
+    """The options and code of the changes of these kinds. `kind:n` picks the nth of a kind."""
     session = Session(model, inputs, given.pop("kwargs", None))
-    now = Situation(session.source, session.size(parse_for_one_pass(given)))
-    ways = [*ways_on_one_device(now), *ways_on_more_gpus(now)]
-    plan = {}
+    job = Job(session.source, session.size(parse_for_one_pass(given)))
+    offered = [*single_device_changes(job), *multi_gpu_changes(job)]
+    changes = {}
     for kind, _, position in (item.partition(":") for item in kinds.split()):
-        way = [way for way in ways if way.kind == kind][int(position or 0)]
-        plan = with_way(plan, way, way.sizes if kind == "gpus" else min(size, way.sizes))
-    changes = changes_of(plan)
-    return merged_options(changes), "\n\n".join(change.code for change in changes)
+        change = [change for change in offered if change.kind == kind][int(position or 0)]
+        at = change.levels if kind == "gpus" else min(level, change.levels)
+        changes = adding(changes, change, at)
+    return options_of(changes), code_of(changes)
 
 
 def run(code, model, **names):
@@ -87,7 +87,7 @@ def predicted_peak(model, options):
 
 @pytest.mark.usefixtures("without_native_bfloat16")
 @pytest.mark.parametrize(
-    ("kinds", "size"),
+    ("kinds", "level"),
     [
         ("optimizer batch", 1),
         ("loss", 1),
@@ -100,23 +100,23 @@ def predicted_peak(model, options):
         ("length", 8),
     ],
 )
-def test_the_code_takes_the_memory_that_the_options_say(kinds, size):
+def test_the_code_takes_the_memory_that_the_options_say(kinds, level):
     if "lora" in kinds:
         pytest.importorskip("peft")
-    options, code = advised(decoder(), kinds, ids(), size=size)
+    options, code = advised(decoder(), kinds, ids(), level=level)
     real = real_peak(code)
     assert predicted_peak(decoder(), options) == pytest.approx(real, rel=0.03)
     assert real < real_peak("")
 
 
 @pytest.mark.parametrize("kinds", ["batch", "loss", "checkpointing"])
-def test_a_way_without_effect_leaves_the_gradients_as_they_were(kinds):
+def test_a_change_without_effect_leaves_the_gradients_as_they_were(kinds):
     def gradients(code):
         namespace = run(code, decoder())
         backward(namespace, ids())
         return [item.grad for item in namespace["model"].parameters()]
 
-    _, code = advised(decoder(), kinds, ids(), size=2)
+    _, code = advised(decoder(), kinds, ids(), level=2)
     torch.testing.assert_close(gradients(code), gradients(""))
 
 
@@ -226,7 +226,7 @@ def test_quantizing(saved, kinds, mode):
 
 
 def test_fewer_tokens():
-    options, code = advised(decoder(), "tokens", ids(), size=8, generate=64)
+    options, code = advised(decoder(), "tokens", ids(), level=8, generate=64)
     assert run(code, None)["max_new_tokens"] == options["generate"]["max_new_tokens"] == 32
 
 
@@ -235,7 +235,7 @@ def test_a_layers_name_stays_text():
     model = nn.Sequential()
     for name in names:
         model.add_module(name, nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
-    options, code = advised(model, "checkpointing", torch.ones(1, 4), size=2)
+    options, code = advised(model, "checkpointing", torch.ones(1, 4), level=2)
     plain, recomputing = (nbsize.frame(model, torch.ones(1, 4), **item) for item in ({}, options))
     assert recomputing["train_flops"].sum() == plain["train_flops"].sum() + 2 * (2 * 4 * 4)
     run(code, model)
@@ -277,7 +277,7 @@ def test_a_wider_tensor_parallel_group():
 def test_accumulating_over_padded_labels_gives_the_same_gradients(reduction):
     model, x, y = nn.Linear(8, 5), torch.randn(8, 8), torch.tensor([0, 1, 2, 3, 4] + [-100] * 3)
     loss = nn.CrossEntropyLoss(reduction=reduction)
-    _, code = advised(model, "batch", x, size=2, loss=loss, target=y)
+    _, code = advised(model, "batch", x, level=2, loss=loss, target=y)
     run(code, model)["accumulate"](lambda x, y: loss(model(x), y), x, y)
     expected = torch.autograd.grad(loss(model(x), y), model.weight)[0]
     torch.testing.assert_close(model.weight.grad, expected)
@@ -297,4 +297,4 @@ def test_accumulating_over_padded_texts_gives_the_same_gradients():
 
 def test_a_padded_batch_that_is_split_into_single_texts_must_lose_its_padding():
     assert "strip the padding" in advised(decoder(), "batch", input_size=(4, 96))[1]
-    assert "padding" not in advised(decoder(), "batch", input_size=(4, 96), size=2)[1]
+    assert "padding" not in advised(decoder(), "batch", input_size=(4, 96), level=2)[1]

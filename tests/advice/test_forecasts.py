@@ -3,14 +3,14 @@
 import pytest
 
 import nbsize
-from nbsize.advice import planner
+from nbsize.advice import search
+from nbsize.advice.change import options_of
 from nbsize.advice.fitting import Budget
-from nbsize.advice.forecasts import Forecasts
-from nbsize.advice.more_gpus import ways_on_more_gpus
-from nbsize.advice.outcomes import Outcomes
-from nbsize.advice.situation import Situation
-from nbsize.advice.way import changes_of, merged_options
-from nbsize.advice.ways import ways_on_one_device
+from nbsize.advice.forecast import Forecaster
+from nbsize.advice.job import Job
+from nbsize.advice.multi_gpu import multi_gpu_changes
+from nbsize.advice.single_device import single_device_changes
+from nbsize.advice.usage import UsageCache
 from nbsize.options.declared import parse_for_one_pass
 from nbsize.run.session import Session
 from tests.advice.test_advise import MIB, blocks, changes
@@ -21,62 +21,63 @@ def language_model():
     return llama(vocab_size=16000, hidden_size=768, num_hidden_layers=4).to("meta")
 
 
-class Job:
-    """A plan is written as a size for each kind of way."""
+class Trial:
+    """Traces or forecasts a combination, which is written as a level for each kind of change."""
 
     def __init__(self, model, **given):
         options, session = parse_for_one_pass(given), Session(model)
-        now = Situation(session.source, session.size(options))
-        self.ways = {way.kind: way for way in [*ways_on_one_device(now), *ways_on_more_gpus(now)]}
-        self.outcomes = Outcomes(session, given, Budget(None, None, options), now, lambda _: None)
-        self.forecasts = Forecasts(now, self.outcomes.as_it_is)
+        job = Job(session.source, session.size(options))
+        offered = [*single_device_changes(job), *multi_gpu_changes(job)]
+        self.changes = {change.kind: change for change in offered}
+        self.cache = UsageCache(session, given, Budget(None, None, options), job, lambda _: None)
+        self.forecaster = Forecaster(job, self.cache.baseline)
 
-    def plan(self, **sizes):
-        return {self.ways[kind]: size for kind, size in sizes.items()}
+    def combination(self, levels):
+        return {self.changes[kind]: level for kind, level in levels.items()}
 
-    def trace(self, **sizes):
-        plan = self.plan(**sizes)
-        self.forecasts.learn(plan, outcome := self.outcomes(merged_options(changes_of(plan))))
-        return outcome
+    def trace(self, **levels):
+        combination = self.combination(levels)
+        self.forecaster.learn(combination, usage := self.cache(options_of(combination)))
+        return usage
 
-    def forecast(self, **sizes):
-        forecast = self.forecasts(self.plan(**sizes))
-        return forecast and forecast.outcome
+    def forecast(self, **levels):
+        forecast = self.forecaster(self.combination(levels))
+        return forecast and forecast.usage
 
 
 def test_each_checkpointed_block_is_forecast_to_save_its_inner_activations():
-    job = Job(blocks(), input_size=(64, 128, 256), device="H100")
+    job = Trial(blocks(), input_size=(64, 128, 256), device="H100")
     whole = job.trace().allocated
-    # Two results of 64 x 128 x 1,024 floats. Size 8 is one block, and size 6 is three.
+    # Two results of 64 x 128 x 1,024 floats. Level 8 is one block, and level 6 is three.
     assert whole - job.forecast(checkpointing=8).allocated == 64 * MIB
     assert whole - job.forecast(checkpointing=6).allocated == 3 * 64 * MIB
 
 
 @pytest.mark.parametrize(
-    "sizes",
+    "levels",
     [{"batch": 2}, {"checkpointing": 3}, {"loss": 1}, {"batch": 2, "checkpointing": 1, "loss": 1}],
     ids=str,
 )
-def test_a_forecast_is_near_the_trace(sizes):
-    job = Job(language_model(), input_size=(8, 1024), device="H100")
+def test_a_forecast_is_near_the_trace(levels):
+    job = Trial(language_model(), input_size=(8, 1024), device="H100")
     job.trace()
-    forecast = job.forecast(**sizes)
-    assert forecast.allocated == pytest.approx(job.trace(**sizes).allocated, rel=0.02)
+    forecast = job.forecast(**levels)
+    assert forecast.allocated == pytest.approx(job.trace(**levels).allocated, rel=0.02)
 
 
 @pytest.mark.parametrize(
     ("precision", "saved"), [("32-true", 12 - 2 * 4), ("bf16-true", 12 - 2 * 2)]
 )
 def test_a_loss_in_chunks_is_forecast_to_keep_two_gradients_of_the_logits(precision, saved):
-    job = Job(language_model(), input_size=(8, 1024), device="H100", precision=precision)
+    job = Trial(language_model(), input_size=(8, 1024), device="H100", precision=precision)
     # Whole, it holds the log-probabilities and two gradients: 12 bytes for each logit.
     difference = job.trace().allocated - job.forecast(loss=1).allocated
     assert difference == pytest.approx(saved * 8 * 1024 * 16000, rel=0.01)
 
 
 def test_more_shards_are_forecast_from_fewer():
-    job = Job(blocks(8, 2048), input_size=(1, 2048), device="H100")
-    on_two = job.ways["gpus"].sizes
+    job = Trial(blocks(8, 2048), input_size=(1, 2048), device="H100")
+    on_two = job.changes["gpus"].levels
     job.trace()
     assert job.forecast(gpus=on_two) is None
     job.trace(gpus=on_two)
@@ -87,7 +88,7 @@ def test_more_shards_are_forecast_from_fewer():
 
 
 def test_a_trace_says_nothing_of_a_pass_that_holds_more():
-    job = Job(blocks(), input_size=(4, 256), device="H100")
+    job = Trial(blocks(), input_size=(4, 256), device="H100")
     job.trace(checkpointing=1)
     assert job.forecast(checkpointing=2) is None
 
@@ -107,7 +108,7 @@ def traces(monkeypatch):
 def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(traces, monkeypatch):
     given = {"input_size": (6, 2048, 2048), "device": "H100", "memory": 2650 * MIB}
     steered, count = nbsize.advise(blocks(4, 2048), **given), len(traces)
-    monkeypatch.setattr(planner, "_MOST_LETDOWNS", 0)
+    monkeypatch.setattr(search, "_MOST_WRONG_FORECASTS", 0)
     assert changes(nbsize.advise(blocks(4, 2048), **given)) == changes(steered)
     assert 2 * count <= len(traces) - count
 
@@ -119,7 +120,7 @@ def test_forecasts_start_from_one_text_where_two_would_not_fit(traces):
 
 
 @pytest.mark.parametrize(("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
-def test_a_way_whose_weights_cannot_fit_is_not_traced(traces, memory, is_traced):
+def test_a_change_whose_weights_cannot_fit_is_not_traced(traces, memory, is_traced):
     pytest.importorskip("bitsandbytes")
     # In bfloat16, the weights, the gradients and 8-bit state are 0.5 GiB each, and the context 0.8.
     nbsize.advise(blocks(8, 2048), input_size=(1, 2048), device="H100", memory=memory)

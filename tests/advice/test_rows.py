@@ -129,7 +129,7 @@ def test_adapters_of_the_users_own_are_kept_in_the_rows_dtype(load):
 def test_accumulating_brings_one_part_at_a_time_to_the_device():
     """The row has only a part's inputs on the GPU. The meta device stands for one."""
     batch, seen = torch.ones(8, 4), []
-    _, code = advised(nn.Linear(4, 4), "batch", batch, size=2, device="T4")
+    _, code = advised(nn.Linear(4, 4), "batch", batch, level=2, device="T4")
     model = nn.Linear(4, 4, device="meta")
 
     def loss(part):
@@ -157,7 +157,7 @@ def test_torchrun_starts_as_many_ranks_and_they_meet(group, gpus, machines, each
 
 
 def test_on_windows_nothing_rests_on_expandable_segments(monkeypatch):
-    from nbsize.advice import ways
+    from nbsize.advice import single_device
     from nbsize.hardware import allocator_settings
 
     class Windows:
@@ -166,7 +166,7 @@ def test_on_windows_nothing_rests_on_expandable_segments(monkeypatch):
     model, expandable = nn.Linear(4, 4), "expandable_segments:True"
     if sys.platform != "win32":
         assert advised(model, "allocator", device="T4")[0] == {"allocator": expandable}
-    monkeypatch.setattr(ways, "sys", Windows)
+    monkeypatch.setattr(single_device, "sys", Windows)
     monkeypatch.setattr(allocator_settings, "sys", Windows)
     with pytest.raises(IndexError):
         advised(model, "allocator", device="T4")

@@ -1,4 +1,4 @@
-"""Every use of Keras's private API. Its public lists of weights and layers are all recursive."""
+"""Every use of Keras's private API. The public API cannot list just one layer's own weights."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ def is_layer(value: object) -> bool:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    """In the order of Keras's summary, less the input layers, which compute nothing."""
+    """A layer's children in the order of ``summary()``, without the input layers."""
     listed = layer.layers if isinstance(layer, keras().Model) else layer._layers
     return [item for item in listed if not isinstance(item, keras().layers.InputLayer)]
 

@@ -35,9 +35,9 @@ class _Outliner:
         self._root: Mirror = copy(mirror)
         self._calls: list[LayerCall] = []
         self._hidden: set[str] = set()
-        #: By id, each tensor and the layers it came from. Holding it keeps the id its own.
+        #: By id, each tensor and the layers it came from. Holding it stops the id being reused.
         self._sources: dict[int, tuple[Any, tuple[str, ...]]] = {}
-        #: Layers that read a tensor which an op outside any layer or graph made.
+        #: Layers with an input of unknown origin, made by an op outside any layer or graph.
         self._unconnected: set[str] = set()
         self._calls_made = 0
         nodes = zip(layer_tree(self._root), layer_tree(mirror), strict=True)

@@ -1,13 +1,15 @@
-"""The one door to this folder: a Keras model as a ``Source``."""
+"""A Keras model as a ``Source``, with the inputs that it declares and those that users pass."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from nbsize.examples.example import Example
-from nbsize.models.keras import input_specs
+from nbsize.examples.example import Example, InputSpec
+from nbsize.models.keras import internals
 from nbsize.models.keras.internals import keras
 from nbsize.models.keras.mirror import Mirror, mirror_of
 from nbsize.models.keras.outline import outline_model
@@ -16,6 +18,8 @@ from nbsize.options.declared import Options
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Inventory
 from nbsize.records.trace import Trace
+
+_SEQUENCE, _IMAGE_SIDE, _VOLUME_SIDE = 128, 224, 64
 
 
 class KerasSource(Source):
@@ -33,7 +37,22 @@ class KerasSource(Source):
         return read_keras(self.module)
 
     def declared_examples(self, options: Options, dtype: torch.dtype) -> Iterator[Example]:
-        return input_specs.examples(self.module, options.batch_size)
+        model = self.module.layer
+        if internals.graph_of(model) is not None:
+            by_argument = {"inputs": _graph_inputs(model)}
+        else:
+            by_argument = _built_inputs(self.module)
+        flat = keras().tree.flatten(list(by_argument.values()))
+        if not flat or not all(_torch_dtype(item.dtype) for item in flat):
+            return
+        declared_batch = next((item.shape[0] for item in flat if item.shape and item.shape[0]), 1)
+        batch = options.batch_size or declared_batch
+        specs = {name: _specs(item, batch) for name, item in by_argument.items()}
+        args, kwargs = (tuple(specs.values()), {}) if len(specs) == 1 else ((), specs)
+        origin = "from the Keras model's inputs"
+        if is_open := any(None in item.shape[1:] for item in flat):
+            origin += ", with typical sizes in place of None"
+        yield Example(args, kwargs, {}, origin, batch, size_is_declared=not is_open)
 
     def adapt_options(self, options: Options) -> Options:
         if options.precision is not None:
@@ -43,10 +62,91 @@ class KerasSource(Source):
             )
         if options.step is not None:
             raise ValueError("step takes a torch model, and this is a Keras model.")
-        return input_specs.with_declared_dtypes(self.module, options)
+        declared = _graph_inputs(self.module.layer)
+        if options.input_size is None or options.dtypes is not None or declared is None:
+            return options
+        # `input_size` names no dtypes, and Keras would silently convert wrong ones.
+        dtypes = [_torch_dtype(item.dtype) for item in keras().tree.flatten(declared)]
+        if len(dtypes) != len(options.input_size) or None in dtypes:
+            return options
+        return dataclasses.replace(options, dtypes=dtypes)
 
     def adapt_inputs(self, inputs: Any) -> Any:
-        return input_specs.as_torch(inputs)
+        return keras().tree.map_structure(_as_tensor, inputs)
 
     def outline(self, example: Example, *, training: bool) -> Trace:
         return outline_model(self.module, example, training=training)
+
+
+def _as_tensor(value: Any) -> Any:
+    """An array becomes a tensor of the dtype that Keras would convert it to."""
+    if isinstance(value, torch.Tensor) or not hasattr(value, "__array__") or np.isscalar(value):
+        return value
+    array = np.asarray(value)
+    name = keras().config.floatx() if array.dtype == np.float64 else array.dtype.name
+    dtype = _torch_dtype(name)
+    if dtype is None:
+        raise TypeError(f"An input has dtype {array.dtype}, and only numbers can be sized.")
+    if array.dtype.kind == "V":
+        # bfloat16 and the like, which torch cannot take from numpy.
+        array = array.astype(np.float32)
+    return torch.tensor(np.ascontiguousarray(array), dtype=dtype).reshape(array.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    """A declared input. Unlike a tuple, ``keras.tree`` treats it as a leaf."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+def _graph_inputs(model: Any) -> Any:
+    declared = internals.declared_inputs(model)
+    if declared is None:
+        return None
+    return keras().tree.map_structure(lambda item: _Input(tuple(item.shape), item.dtype), declared)
+
+
+def _built_inputs(mirror: Mirror) -> dict[str, Any]:
+    """A subclassed model remembers the shapes that it was built for, but not the dtypes."""
+    config = mirror.layer.get_build_config() or {}
+    shapes = {name: item for name, item in config.get("shapes_dict", config).items() if item}
+    leaves = (item.layer for item in mirror.modules() if isinstance(item, Mirror))
+    first = next((layer for layer in leaves if internals.own_variables(layer)), None)
+    count = len(keras().tree.flatten(keras().tree.map_shape_structure(len, shapes)))
+    takes_ids = count == 1 and isinstance(first, keras().layers.Embedding)
+    dtype = "int32" if takes_ids else mirror.layer.input_dtype
+
+    def described(shape: Any) -> _Input:
+        # The batch size that the model happened to be built with is not the one to size.
+        return _Input((None, *shape[1:]) if shape else (), dtype)
+
+    return {
+        name.removesuffix("_shape"): keras().tree.map_shape_structure(described, _plain(shape))
+        for name, shape in shapes.items()
+    }
+
+
+def _plain(shapes: Any) -> Any:
+    """Without Keras's tracking containers, which jax refuses as arguments."""
+    if isinstance(shapes, dict):
+        return {key: _plain(item) for key, item in shapes.items()}
+    return list(map(_plain, shapes)) if isinstance(shapes, list) else shapes
+
+
+def _specs(inputs: Any, batch: int) -> Any:
+    def spec(item: _Input) -> InputSpec:
+        usual = {4: _IMAGE_SIDE, 5: _VOLUME_SIDE}.get(len(item.shape), _SEQUENCE)
+        shape = [usual if size is None else size for size in item.shape]
+        # With `mask_zero`, ids of 0 would make every sample all padding.
+        dtype = _torch_dtype(item.dtype)
+        fill = None if dtype.is_floating_point else 1
+        return InputSpec((batch, *shape[1:]) if shape else (), dtype, fill)
+
+    return keras().tree.map_structure(spec, inputs)
+
+
+def _torch_dtype(name: str) -> Any:
+    dtype = getattr(torch, name, None)
+    return dtype if isinstance(dtype, torch.dtype) else None

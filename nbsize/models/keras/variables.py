@@ -72,7 +72,7 @@ def read_keras(root: Mirror) -> Inventory:
 
 
 def _add_optimizer(inventory: Inventory, model: Any) -> None:
-    """What a compiled model's optimizer holds now, which like ``.grad`` is no weight."""
+    """Adds the variables of a compiled model's optimizer. They do not count as weights."""
     optimizer, root = getattr(model, "optimizer", None), inventory.layers[0]
     if not isinstance(optimizer, internals.keras().optimizers.Optimizer):
         return

@@ -1,0 +1,170 @@
+"""Builds the frame of ``nbsize.advise``: runs the search, ranks the rows and writes the notes."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from nbsize.advice.change import (
+    EFFECTS,
+    Change,
+    Combination,
+    code_of,
+    edits_of,
+    effect_of,
+    kinds_of,
+    options_of,
+)
+from nbsize.advice.fitting import Budget
+from nbsize.advice.forecast import Forecaster
+from nbsize.advice.job import Job, not_installed
+from nbsize.advice.multi_gpu import multi_gpu_changes
+from nbsize.advice.search import Search
+from nbsize.advice.single_device import has_large_softmax, single_device_changes
+from nbsize.advice.usage import Usage, UsageCache
+from nbsize.analysis.verdict import PASS_LABELS
+from nbsize.options.declared import parse_for_one_pass
+from nbsize.records import notes, schema
+from nbsize.records.errors import TraceError
+from nbsize.records.parallelism import parse_parallelism
+from nbsize.records.units import format_bytes
+from nbsize.run.session import Session
+from nbsize.steps.loss import is_plain_cross_entropy
+
+#: FLOPs per sample that fall below this share of what they were have really changed.
+_SAME_FLOPS = 0.995
+_MOST_FAILURES_LISTED = 3
+
+
+def advice_frame(
+    session: Session, given: Mapping[str, Any], budget: Budget, on_trace: Callable[[int], None]
+) -> pd.DataFrame:
+    """``given`` has the options as the user wrote them. ``on_trace`` gets the count of traces."""
+    job = Job(session.source, session.size(parse_for_one_pass(given)))
+    cache = UsageCache(session, given, budget, job, on_trace)
+    baseline = cache.baseline
+    if job.sizing.leaks:
+        leak = next(iter(job.sizing.assumptions))
+        raise TraceError(f"No budget is enough until the step's leak is stopped. {leak}")
+    offered = [] if baseline.fits else [*single_device_changes(job), *multi_gpu_changes(job)]
+    found = [{}] if baseline.fits else Search(offered, cache, Forecaster(job, baseline)).run()
+    verdict = baseline.verdict.describe(PASS_LABELS[baseline.demand.name])
+    remarks, ranked = [verdict, *job.sizing.assumptions], []
+    for changes in found:
+        usage = cache(options_of(changes))
+        assert usage is not None
+        row = _row(changes, usage, baseline)
+        ranked.append((_rank(changes, row, offered), row))
+        remarks += _side_effects(job, changes, usage, baseline)
+    if not baseline.fits:
+        remarks += _not_tried(job, offered, cache)
+    ranked.sort(key=lambda pair: pair[0])
+    cells = {name: [row[name] for _, row in ranked] for name in schema.ADVICE_COLUMNS}
+    frame = job.sizing.annotate(schema.build_frame(cells, schema.ADVICE_COLUMNS))
+    return notes.annotate(frame, notes.facts(frame) | {"verdict": verdict}, remarks)
+
+
+def _row(changes: Combination, usage: Usage, baseline: Usage) -> dict[str, Any]:
+    demand, verdict = usage.demand, usage.verdict
+    *others, last = [edit.words for edit in edits_of(changes)] or [""]
+    words = f"{', '.join(others)} and {last}" if others else last
+    if "offload" in kinds_of(changes):
+        words += f" (each rank then needs {format_bytes(demand.host_bytes)} of CPU memory)"
+    if not verdict.fits:
+        lead = "Not sure to fit" if usage.fits else "Nothing fits. The nearest miss"
+        words = f"{lead}: {words or 'as it is'}"
+    before, after = baseline.flops_per_sample, usage.flops_per_sample
+    extra_flops = round(after / before - 1, 4) if before and after else None
+    return {
+        "change": words[:1].upper() + words[1:] if words else "None: it fits as it is",
+        "options": json.dumps(options_of(changes)),
+        "required_bytes": verdict.need.required,
+        "margin_bytes": verdict.need.margin,
+        "spare_bytes": verdict.spare_bytes,
+        "outcome": verdict.outcome,
+        "extra_flops": extra_flops if changes else 0.0,
+        "effect": "training" if _samples_interact(changes, usage, baseline) else effect_of(changes),
+        "code": code_of(changes),
+        "reason": verdict.reason(PASS_LABELS[demand.name]),
+    }
+
+
+def _samples_interact(changes: Combination, usage: Usage, baseline: Usage) -> bool:
+    """Whether a smaller batch took fewer FLOPs per sample, and so computes something else."""
+    before, after = baseline.flops_per_sample, usage.flops_per_sample
+    is_split = "batch_size" in options_of(changes) and effect_of(changes) != "training"
+    return bool(is_split and before and after and after < _SAME_FLOPS * before)
+
+
+def _rank(changes: Combination, row: dict[str, Any], offered: Sequence[Change]) -> tuple[Any, ...]:
+    """Rows sort by effect, then one GPU before several, then extra FLOPs, then cheapest change."""
+    kinds = kinds_of(changes)
+    costs = sorted(map(offered.index, changes), reverse=True)
+    extra_flops = max(row["extra_flops"] or 0, 0)
+    return EFFECTS.index(row["effect"]), "gpus" in kinds, "offload" in kinds, extra_flops, costs
+
+
+def _side_effects(job: Job, changes: Combination, usage: Usage, baseline: Usage) -> Iterator[str]:
+    """Notes on how a row could change the result, beyond what its ``effect`` says."""
+    kinds = kinds_of(changes)
+    if _samples_interact(changes, usage, baseline):
+        yield (
+            "A smaller batch took fewer FLOPs per sample. The samples therefore affect one "
+            "another, and splitting the batch changes the result. If dimension "
+            f"{job.options.batch_dim} is really the sequence, as it is without batch_first=True, "
+            "pass batch_dim."
+        )
+    if not job.trains:
+        return
+    loss = job.options.loss
+    is_own_loss = callable(loss) and not is_plain_cross_entropy(loss)
+    if (is_own_loss or job.options.step is not None) and kinds & {"batch", "gpus"}:
+        yield (
+            "Splitting the batch gives the same gradients only if your loss treats each sample "
+            "separately. A contrastive loss, for example, does not. The suggested code also "
+            "assumes that the loss is a mean, so check that it averages over what yours does."
+        )
+    if "gpus" in kinds and _total_batch_size(job, changes) > _total_batch_size(job, {}):
+        yield (
+            "The batch does not divide evenly among the GPUs, so the total batch size grows. To "
+            "keep it the same, use fewer accumulation steps, or give some ranks the same samples."
+        )
+    if "checkpointing" in kinds and job.normalizes_batches:
+        yield "A checkpointed batch norm updates its running statistics twice in each step."
+
+
+def _total_batch_size(job: Job, changes: Combination) -> int:
+    changed = options_of(changes)
+    layout = job.options.parallel
+    if "parallel" in changed:
+        layout = parse_parallelism("parallel", changed["parallel"])
+    replicas = layout.ranks // (layout.tp or 1) if layout else 1
+    steps: int = changed.get("accumulation_steps", job.options.accumulation_steps)
+    each: int = changed.get("batch_size", job.batch_size)
+    return replicas * steps * each
+
+
+def _not_tried(job: Job, offered: Sequence[Change], cache: UsageCache) -> Iterator[str]:
+    if job.traced.steps_itself:
+        yield (
+            "Your step calls backward itself, so nbsize could not try gradient accumulation, "
+            "autocast or another optimizer. To try one, add it to your step and size that."
+        )
+    if job.is_distributed:
+        yield (
+            "The model is distributed already, so nbsize did not try more GPUs, CPU offload or "
+            "LoRA. To try them, pass the unwrapped model and describe its layout with parallel=."
+        )
+    is_offered = job.options.loss_chunks or any(change.kind == "loss" for change in offered)
+    if job.trains and not is_offered and has_large_softmax(cache.baseline):
+        yield (
+            "The loss keeps a large softmax in memory. Computing it in chunks would save some, "
+            'but nbsize can try that only with loss="cross_entropy" or an nn.CrossEntropyLoss '
+            "with default settings."
+        )
+    if missing := not_installed("bitsandbytes", *(["peft"] if job.trains else [])):
+        yield f"Some changes were not tried. To include them, install {' and '.join(missing)}."
+    by_cause = {cause: options for options, cause in reversed(cache.failures.items())}
+    for cause, options in list(by_cause.items())[:_MOST_FAILURES_LISTED]:
+        yield f"nbsize could not try the options {options}. {cause}"

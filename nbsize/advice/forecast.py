@@ -1,0 +1,128 @@
+"""Estimates what a combination of changes would need, from the trace of a similar one.
+
+For example, a trace at a batch of 16 predicts the peak at a batch of 4 with three blocks
+checkpointed. Two combinations are similar if they differ only in the batch size, the checkpointed
+blocks, the chunking of the loss, the number of shards and the allocator. Forecasts only steer the
+search: every row of advice has been traced.
+"""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbsize.advice.change import Change, Combination, Edit, edits_of, options_of
+from nbsize.advice.job import Job
+from nbsize.advice.trace_arrays import Difference
+from nbsize.advice.usage import Usage, key_of
+
+#: The kinds of change whose saving can be forecast, and the options that they set.
+_KINDS = ("allocator", "batch", "checkpointing", "loss")
+_OPTIONS = ("allocator", "batch_size", "accumulation_steps", "checkpointing", "loss_chunks")
+_ONE_SAMPLE = Change("batch", "training", Edit("", {"batch_size": 1}, ""))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    usage: Usage
+    #: How many bytes were extrapolated and not traced. Any error is in proportion to them.
+    extrapolated_bytes: float
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The settings in which similar combinations may differ."""
+
+    batch_size: int
+    accumulates: bool
+    chunks_the_loss: bool
+    recomputed: frozenset[str]
+    shards: int
+
+    def difference_from(self, traced: "_Settings") -> Difference | None:
+        """None if the trace made a saving that these settings do not, since none can be undone."""
+        if (
+            traced.accumulates > self.accumulates
+            or traced.chunks_the_loss > self.chunks_the_loss
+            or not traced.recomputed <= self.recomputed
+            or traced.shards > self.shards
+        ):
+            return None
+        return Difference(
+            self.batch_size / traced.batch_size,
+            traced.shards / self.shards,
+            self.accumulates,
+            self.chunks_the_loss > traced.chunks_the_loss,
+            self.recomputed - traced.recomputed,
+        )
+
+
+def without_forecastable(changes: Combination) -> Combination:
+    return {change: level for change, level in changes.items() if change.kind not in _KINDS}
+
+
+class Forecaster:
+    def __init__(self, job: Job, baseline: Usage) -> None:
+        self._batch_size = job.batch_size
+        #: The traces so far, grouped by the options that cannot be forecast.
+        self._traces: dict[str, dict[_Settings, Usage]] = defaultdict(dict)
+        per_sample = (baseline.allocated - baseline.state_bytes) / job.batch_size
+        only_one_fits = 2 * per_sample > baseline.available and not job.normalizes_batches
+        # A single text needs no padding mask, and a trace of several texts cannot show that.
+        self._starts_from_one = only_one_fits and job.has_generated_padding
+
+    def basis_of(self, changes: Combination) -> Combination:
+        """The similar combination to trace first: the quickest, and the best to forecast from."""
+        basis = without_forecastable(changes)
+        has_several = self._look_up(basis)[1].batch_size > 1
+        return {**basis, _ONE_SAMPLE: 1} if self._starts_from_one and has_several else basis
+
+    def learn(self, changes: Combination, usage: Usage) -> None:
+        similar, settings = self._look_up(changes)
+        similar.setdefault(settings, usage)
+
+    def __call__(self, changes: Combination) -> Forecast | None:
+        """None if nothing similar has been traced."""
+        similar, settings = self._look_up(changes)
+        differences = ((item, settings.difference_from(item)) for item in similar)
+        origin, difference = next((pair for pair in differences if pair[1]), (None, None))
+        if origin is None or difference is None:
+            return None
+        traced = similar[origin]
+        arrays = traced.arrays
+        live = arrays.live_bytes(difference)
+        # Forecast each known trace in the same way, and correct by the error on the nearest one.
+        checks = [
+            (arrays.live_bytes(other), usage.allocated)
+            for item, usage in similar.items()
+            if (other := item.difference_from(origin))
+        ]
+        nearest, actual = min(checks, key=lambda check: np.abs(check[0] - live).max())
+        peak = int(live.argmax())
+        usage = dataclasses.replace(
+            traced,
+            allocated=int(live[peak] + actual - nearest.max()),
+            fixed_bytes=int(arrays.fixed_bytes * difference.shard_ratio),
+            state_bytes=int(arrays.state_bytes * difference.shard_ratio),
+            phase=arrays.phase_at(peak),
+            activations_at_peak=int(arrays.live_bytes(difference, only_activations=True)[peak]),
+            log_softmax_bytes=int(traced.log_softmax_bytes * max(difference.batch_ratio, 1)),
+            is_forecast=True,
+        )
+        distance = float(np.abs(nearest - live).max())
+        return Forecast(usage, min(distance, max(usage.allocated - usage.state_bytes, 0)))
+
+    def _look_up(self, changes: Combination) -> tuple[dict[_Settings, Usage], _Settings]:
+        """The traces that are similar to a combination, and its own settings."""
+        edits, options = edits_of(changes), options_of(changes)
+        shards = max((edit.shards for edit in edits), default=0)
+        settings = _Settings(
+            options.get("batch_size", self._batch_size),
+            "accumulation_steps" in options,
+            "loss_chunks" in options,
+            frozenset(name for edit in edits for name in edit.recomputed),
+            shards or 1,
+        )
+        layout = {"parallel": "fsdp"} if shards else {}
+        return self._traces[key_of(options | layout, ignoring=_OPTIONS)], settings

@@ -1,0 +1,292 @@
+"""The code that advice gives. Each piece runs in a script that has a ``model``.
+
+Names from a user's model reach it only through ``repr``, so they stay text.
+"""
+
+from collections.abc import Sequence
+from textwrap import dedent
+
+GPUS_IN_A_MACHINE = 8
+_TRAINED = "[p for p in model.parameters() if p.requires_grad]"
+_OWN_SETTINGS = "# Pass your own lr, weight_decay and parameter groups, as you do now."
+
+FUSED_ADAMW = (
+    f"import torch\n{_OWN_SETTINGS}\noptimizer = torch.optim.AdamW({_TRAINED}, fused=True)"
+)
+ADAMW_8BIT = f"""import bitsandbytes
+import torch
+{_OWN_SETTINGS}
+optimizer = bitsandbytes.optim.AdamW8bit({_TRAINED})
+manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+for module in model.modules():  # keep 32-bit state for embeddings, as Hugging Face's Trainer does
+    if isinstance(module, torch.nn.Embedding):
+        manager.register_module_override(module, "weight", {{"optim_bits": 32}})"""
+WITHOUT_MIXED_PRECISION = (
+    "# Switch off mixed precision: autocast, a GradScaler and FSDP's mp_policy."
+)
+ADAPTERS_IN_HALF = (
+    "# Pass autocast_adapter_dtype=False to get_peft_model. Otherwise the adapters are float32."
+)
+UNPADDED = (
+    "# The figures assume that a batch of one text has no padding, since a padding mask takes\n"
+    "# more memory. In compute_loss, strip the padding. For a decoder, you can instead pad on the\n"
+    "# right and leave out attention_mask."
+)
+#: By what a loss is a mean over, how many of those a batch has.
+_COUNTS = {
+    "samples": "return tensors[0].shape[{dim}]",
+    "labels": "return (tensors[-1] != -100).sum()  # the last tensor must be the labels",
+    "next tokens": (
+        "return (tensors[-1][..., 1:] != -100).sum()  # the last tensor must be the labels"
+    ),
+}
+
+_CROSS_ENTROPY = """
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+def cross_entropy(logits, labels):  # call this instead of F.cross_entropy
+    def summed(logits, labels):
+        return F.cross_entropy(logits.float(), labels, reduction="sum")
+    pairs = zip(logits.chunk({chunks}), labels.chunk({chunks}))
+    sums = [checkpoint(summed, *pair, use_reentrant=False) for pair in pairs]
+    return torch.stack(sums).sum() / (labels != -100).sum()
+"""
+_NEXT_TOKEN_LOSS = """
+def next_token_loss(logits, labels, *args, num_items_in_batch=None, **kwargs):
+    labels = F.pad(labels, (0, 1), value=-100)[..., 1:].flatten()
+    loss = cross_entropy(logits.flatten(0, -2), labels)
+    if num_items_in_batch is None:
+        return loss
+    return loss * (labels != -100).sum() / num_items_in_batch
+
+{owner}.loss_function = next_token_loss
+"""
+_JOIN_JOB = """
+import os
+import torch
+import torch.distributed as dist
+
+if not dist.is_initialized():
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+"""
+
+
+def _text(code: str) -> str:
+    return dedent(code).strip()
+
+
+def allocator(settings: str) -> str:
+    return _text(f"""
+        import os
+        # This needs Linux. On Windows torch ignores expandable_segments.
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}  # set it before the GPU is first used
+    """)
+
+
+def optimizer_kernel(*, fused: bool) -> str:
+    settings = "fused=True, foreach=False" if fused else "foreach=False"
+    return _text(f"""
+        # Run this before the first step, or pass the same settings when you build the optimizer.
+        for group in optimizer.param_groups:
+            group.update({settings})
+    """)
+
+
+def chunked_loss(chunks: int, language_models: Sequence[str]) -> str:
+    """``language_models`` are paths in the model, where the empty one is the model itself."""
+    code = _CROSS_ENTROPY.format(chunks=chunks)
+    if language_models:
+        owners = [f"model.get_submodule({path!r})" if path else "model" for path in language_models]
+        code += _NEXT_TOKEN_LOSS.format(owner=".loss_function = ".join(owners))
+    return code.strip()
+
+
+def accumulation(size: int, dim: int, mean_over: str | None) -> str:
+    """``mean_over`` is None for a loss that is a sum."""
+    along = f", dim={dim}" if dim else ""
+    loop = _text(f"""
+        # Call this instead of compute_loss(*batch).backward(), and leave the batch on the CPU.
+        def accumulate(compute_loss, *batch):
+            device = next(model.parameters()).device
+            for part in zip(*(tensor.split({size}{along}) for tensor in batch)):
+                part = [tensor.to(device) for tensor in part]
+    """)
+    if mean_over is None:
+        return f"{loop}\n        compute_loss(*part).backward()"
+    return (
+        f"def count(tensors):  # how many {mean_over} the loss averages over\n"
+        f"    {_COUNTS[mean_over].format(dim=dim)}\n\n{loop}\n"
+        "        if count(part):\n"
+        "            (compute_loss(*part) * count(part) / count(batch)).backward()"
+    )
+
+
+def batch_size(size: int) -> str:
+    return f"batch_size = {size}  # pass it to your DataLoader, or wherever you make batches"
+
+
+def own_checkpointing(switch: str) -> str:
+    return f"model.{switch}()\nmodel.config.use_cache = False"
+
+
+def checkpointing(names: Sequence[str], *, has_cache: bool) -> str:
+    code = _text(f"""
+        import functools
+        from torch.utils.checkpoint import checkpoint
+
+        for name in {_listed(names)}:
+            block = model.get_submodule(name)
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    """)
+    if not has_cache:
+        return code
+    return f"{code}\n" + _text("""
+        for config in (module.config for module in model.modules() if hasattr(module, "config")):
+            config.use_cache = False
+    """)
+
+
+def _listed(names: Sequence[str]) -> str:
+    prefix = names[0].removesuffix("0") if names else ""
+    if len(names) > 2 and list(names) == [f"{prefix}{index}" for index in range(len(names))]:
+        return f"[{prefix!r} + str(index) for index in range({len(names)})]"
+    return repr(list(names))
+
+
+def autocast(device_type: str, dtype: str) -> str:
+    code = _text(f"""
+        import torch
+        model.forward = torch.autocast({device_type!r}, torch.{dtype})(model.forward)
+        # If you compute the loss outside the model, use autocast there too, so it runs in float32:
+        # with torch.autocast({device_type!r}, torch.{dtype}): loss = ...
+    """)
+    scaler = "\nscaler = torch.amp.GradScaler()  # scale the loss and step the optimizer with it"
+    return code + scaler if dtype == "float16" else code
+
+
+def cast(dtype: str) -> str:
+    return f"import torch\nmodel.to(torch.{dtype})  # and cast your float inputs too"
+
+
+def cast_on_loading(dtype: str) -> str:
+    """transformers refuses to cast a model that it has quantized."""
+    return (
+        f"# Load the model with dtype and bnb_4bit_compute_dtype set to torch.{dtype}, and\n"
+        "# without prepare_model_for_kbit_training. Cast your float inputs too."
+    )
+
+
+def lora(rank: int, excluded: str | None, *, is_half: bool) -> str:
+    """PEFT widens the adapters of a half-precision model to float32, unless it is told not to."""
+    exclusion = f", exclude_modules={excluded!r}" if excluded else ""
+    setting = ", autocast_adapter_dtype=False" if is_half else ""
+    return _text(f"""
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(r={rank}, target_modules="all-linear"{exclusion})
+        model = get_peft_model(model, config{setting})  # build the optimizer after this
+    """)
+
+
+def quantized(scheme: str, dtype: str, compute_dtype: str) -> str:
+    settings = "load_in_8bit=True"
+    if scheme != "int8":
+        settings = (
+            f"load_in_4bit=True, bnb_4bit_quant_type={scheme!r}, "
+            f"bnb_4bit_compute_dtype=torch.{compute_dtype}"
+        )
+    return (
+        "import torch\nfrom transformers import BitsAndBytesConfig\n\n"
+        f"config = BitsAndBytesConfig({settings})\n"
+        + _reloaded(f"quantization_config=config, dtype=torch.{dtype}")
+    )
+
+
+def quantized_training(switch: str | None, *, widens: bool) -> str:
+    """``switch`` turns on the checkpointing that the model had before it was loaded again."""
+    lines = ["model.train()  # from_pretrained sets eval mode, which disables checkpointing"]
+    if switch:
+        lines.append(f"model.{switch}()")
+    if widens:
+        lines += [
+            "from peft import prepare_model_for_kbit_training",
+            "model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)",
+        ]
+    return "\n".join(lines)
+
+
+def _reloaded(settings: str) -> str:
+    """The config carries the model's attention, its number of labels and its other settings."""
+    return _text(f"""
+        model = type(model).from_pretrained(  # replaces your current from_pretrained call
+            model.name_or_path, config=model.config, {settings}
+        )
+    """)
+
+
+def shorter(length: int) -> str:
+    return f"max_length = {length}  # truncate or split your inputs to this length"
+
+
+def fewer_tokens(count: int) -> str:
+    return f"max_new_tokens = {count}  # pass it to generate()"
+
+
+def _launch(gpus: int, group: int = 1) -> str:
+    """Every machine starts as many ranks, and a tensor parallel ``group`` stays on one."""
+    each = max((n for n in range(group, GPUS_IN_A_MACHINE + 1, group) if not gpus % n), default=1)
+    if each == gpus:
+        return f"# Start it with: torchrun --nproc-per-node {gpus} script.py"
+    return (
+        f"# Start it with: torchrun --nnodes {gpus // each} --nproc-per-node {each} "
+        "--rdzv-backend c10d --rdzv-endpoint HOST:29400 script.py\n"
+        "# Run that on every machine, with the name of the first one as HOST."
+    )
+
+
+def fully_sharded(
+    gpus: int,
+    units: Sequence[str],
+    mixed: str | None,
+    *,
+    offloads: bool,
+    has_batch_norm: bool,
+    has_scalars: bool,
+) -> str:
+    lines = [_launch(gpus), _JOIN_JOB.strip(), "from torch.distributed import fsdp", ""]
+    if has_batch_norm:
+        lines.append("model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)")
+    settings = ""
+    if mixed:
+        settings += f", mp_policy=fsdp.MixedPrecisionPolicy(torch.{mixed}, torch.float32)"
+    if offloads:
+        settings += ", offload_policy=fsdp.CPUOffloadPolicy()"
+    if has_scalars:
+        lines.append(
+            "scalars = {p for p in model.parameters() if not p.dim()}  # FSDP cannot shard scalars"
+        )
+        lines.append("# Average their gradients over the ranks yourself.")
+        settings += ", ignored_params=scalars"
+    remark = "build the optimizer after this" + (", and remove autocast" if mixed else "")
+    lines += [
+        f"blocks = [model.get_submodule(name) for name in {_listed(units)}]",
+        f"for module in [*blocks, model]:  # {remark}",
+        f"    fsdp.fully_shard(module{settings})",
+    ]
+    return "\n".join(lines)
+
+
+def tensor_parallel(gpus: int) -> str:
+    return (
+        f"{_launch(gpus)}\nfrom transformers import DistributedConfig\n\n"
+        f"config = DistributedConfig(tp_size={gpus})\n"
+        + _reloaded("distributed_config=config, dtype=model.dtype")
+    )
+
+
+def tensor_parallel_size(size: int, gpus: int) -> str:
+    setting = f"tp_size = {size}  # for your device mesh, or your DistributedConfig"
+    return f"{_launch(gpus, size)}\n{setting}"
