@@ -5,11 +5,25 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
-LOADER_ITERATOR = dataloader._BaseDataLoaderIter
+from nbsize.introspect.private_api import DATA_LOADERS
+
+LOADER_ITERATOR = DATA_LOADERS.find("torch.utils.data.dataloader._BaseDataLoaderIter")
 
 
+def is_loader_iterator(cls: type) -> bool:
+    """Told without a private name, so that no release of torch can make one go unnoticed."""
+    is_torchs = any(base.__module__ == dataloader.__name__ for base in cls.__mro__)
+    return is_torchs and hasattr(cls, "__next__")
+
+
+@DATA_LOADERS.uses(dataloader.__name__, "_DatasetKind.create_fetcher")
+@DATA_LOADERS.uses(
+    f"{dataloader.__name__}._BaseDataLoaderIter",
+    "_index_sampler _dataset _collate_fn _dataset_kind _auto_collation _drop_last",
+)
 def restarted(iterator: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:
     """The same loader's batches from its first, made in this thread from copies of its parts."""
+    DATA_LOADERS.require()
     sampler, dataset, collate = copy(
         (iterator._index_sampler, iterator._dataset, iterator._collate_fn)
     )

@@ -1,4 +1,4 @@
-"""The private parts of ``torch.distributed``.
+"""The private parts of collectives, DTensor and FSDP2. ``process_groups.py`` has the rest.
 
 FSDP and DTensor take a second to import, so each is looked up only once something has loaded it.
 """
@@ -7,27 +7,23 @@ import copy
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import device_mesh
-from torch.utils._python_dispatch import _disable_current_modes
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import DTENSOR, FSDP, PROCESS_GROUPS
 from nbsize.introspect.stack import first_outside
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
-#: The tables in which ``torch.distributed`` keeps what it knows of each group.
-_WORLD_TABLES = (
-    *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config"),
-    *("tags_to_pg", "pg_to_tag", "pg_coalesce_state"),
-)
+_DTENSOR = "torch.distributed.tensor"
+_without_dispatch_modes = DTENSOR.find("torch.utils._python_dispatch._disable_current_modes")
 #: The modules of torch whose own allocations are gathered weights and buffers for collectives.
 _COMMUNICATING_MODULES = frozenset(
     {
@@ -36,7 +32,7 @@ _COMMUNICATING_MODULES = frozenset(
         "torch.distributed.distributed_c10d",
     }
 )
-#: It lies in one of those, but casts a layer's inputs.
+#: This function is in one of those modules, but what it allocates are a layer's inputs.
 _CASTS_FSDP_INPUTS = "_cast_fp_tensor"
 _PASS_CALLS_ON = frozenset({"torch._ops", "torch.autograd.function", "torch.overrides"})
 #: Where FSDP sends a tensor when it offloads, by the module and the function that call ``to``.
@@ -44,25 +40,10 @@ FSDP_MOVES: dict[tuple[str, str], Literal["device", "host"]] = {
     (f"{_FSDP}._fsdp_param", "all_gather_inputs"): "device",
     (f"{_FSDP}._fsdp_collectives", "foreach_reduce"): "host",
 }
-_GROUP_METHODS = (
-    *("allgather", "allgather_coalesced", "allgather_into_tensor_coalesced", "_allgather_base"),
-    *("all_gather_single", "all_gather_single_coalesced", "allreduce", "allreduce_coalesced"),
-    *("alltoall", "alltoall_base", "all_to_all_single", "barrier", "monitored_barrier"),
-    *("broadcast", "gather", "scatter", "send", "recv", "recv_anysource", "reduce"),
-    *("reduce_scatter", "reduce_scatter_tensor_coalesced", "_reduce_scatter_base"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced", "gather_into_tensor"),
-    *("_start_coalescing", "_end_coalescing"),
-)
 
 
-def _c10d() -> Any:
-    return dist.distributed_c10d
-
-
-def _compiled() -> Any:
-    return torch._C._distributed_c10d
-
-
+@FSDP.uses(_FSDP, "_fsdp_collectives.foreach_reduce _fsdp_param.FSDPParam.all_gather_inputs")
+@FSDP.uses(f"{_FSDP}._fsdp_common", _CASTS_FSDP_INPUTS)
 def is_communicating(frame: FrameType) -> bool:
     """Whether the op that is running, from ``frame`` outwards, is FSDP's or DDP's own."""
     caller = first_outside(frame)
@@ -74,120 +55,52 @@ def is_communicating(frame: FrameType) -> bool:
     )
 
 
-# Process groups
+# Collectives
 
 
-def is_job_running() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def group_methods() -> list[str]:
-    """The methods of a process group that talk to other processes, in this release."""
-    return [name for name in _GROUP_METHODS if name in vars(dist.ProcessGroup)]
-
-
-def copy_of_world() -> Any:
-    """An object like torch's record of all groups, which starts with those that it has now."""
-    tables = {name: copy.copy(getattr(_c10d()._world, name)) for name in _WORLD_TABLES}
-    return type("World", (_c10d()._World,), {**tables, "group_count": 0})()
-
-
-@contextmanager
-def world_replaced(replace: Callable[[Any], Any]) -> Iterator[None]:
-    """``replace`` is given torch's record of all groups, and returns what stands in its place."""
-    original = _c10d()._world
-    try:
-        _c10d()._world = replace(original)
-        yield
-    finally:
-        _c10d()._world = original
-
-
-def group_making_diverted(make: Callable[..., Any]) -> Any:
-    """``new_group`` and every mesh get their groups from ``make(original, ranks, ...)``."""
-    return diverted(_c10d(), "_new_group_with_tag", make)
-
-
-def new_fake_group(world: Any, name: str, ranks: Sequence[int], position: int) -> Any:
-    """A group whose collectives return at once. Only ``world`` and its name lead to it."""
-    fake = _compiled().FakeProcessGroup
-    backend = getattr(fake, "_create_internal", fake)(position, len(ranks))
-    store = _compiled().HashStore()
-    group: Any = dist.ProcessGroup(store, position, len(ranks))
-    custom = dist.ProcessGroup.BackendType.CUSTOM
-    group._set_default_backend(custom)
-    for device_type in ("cpu", "cuda"):
-        group._register_backend(torch.device(device_type), custom, backend)
-    group._set_group_name(name)
-    _compiled()._register_process_group(name, group)
-    world.pg_map[group], world.pg_names[group] = ("fake", store), name
-    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    world.pg_backend_config[group], world.pg_to_tag[group] = "cpu:fake,cuda:fake", f"ptd:{name}"
-    return group
-
-
-def forget_group(name: str) -> None:
-    _compiled()._unregister_process_group(name)
-
-
+@PROCESS_GROUPS.uses("torch._C._distributed_c10d", "ProcessGroup.unbox _resolve_process_group")
 def group_size(group: Any) -> int:
-    """Of a group as an op is given it: boxed, by name, or as it is."""
+    """An op may be given its group as a boxed C++ object, by name, or as it is."""
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     elif isinstance(group, str):
-        group = _compiled()._resolve_process_group(group)
+        group = torch._C._distributed_c10d._resolve_process_group(group)
     return int(group.size())
 
 
+@PROCESS_GROUPS.uses("torch.ScriptObject", "_has_method")
 def is_sum(reduction: Any) -> bool:
-    """Of a reduction as an op is given it: boxed, or by name."""
+    """An op may be given its reduction as a boxed C++ object, or by name."""
     if isinstance(reduction, str):
         return reduction == "sum"
-    return bool(reduction.op() == 0) if reduction._has_method("op") else _announced.is_sum
+    return bool(reduction.op() == 0) if reduction._has_method("op") else announced.is_sum
 
 
 class _Announced(threading.local):
-    #: Of the reduction that is running. Those that torch starts from C++, as DDP's, are sums.
+    #: Whether the running reduction is a sum. Those that torch starts from C++, as DDP's, are.
     is_sum = True
 
 
-_announced = _Announced()
+announced = _Announced()
 
 
-@contextmanager
-def reductions_readable() -> Iterator[None]:
-    """An older torch boxes a reduction beyond reading, so it is read where a group is called."""
-
-    def announce(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = (getattr(item, "reduceOp", item) for item in (*args, *kwargs.values()))
-        kinds: list[Any] = [item for item in given if isinstance(item, dist.ReduceOp)]
-        _announced.is_sum = all(kind == dist.ReduceOp.SUM for kind in kinds)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            _announced.is_sum = True
-
-    with ExitStack() as stack:
-        if not torch.classes.c10d.ReduceOp()._has_method("op"):
-            for name in (name for name in group_methods() if "reduce" in name):
-                stack.enter_context(diverted(dist.ProcessGroup, name, announce))
-        yield
-
-
+@PROCESS_GROUPS.uses("torch._C._distributed_c10d", "FakeWork.boxed")
 def finished_work() -> Any:
-    return _compiled().FakeWork().boxed()
+    compiled: Any = torch._C._distributed_c10d
+    return compiled.FakeWork().boxed()
 
 
+@PROCESS_GROUPS.uses("torch._C", "_get_dispatch_mode _TorchDispatchModeKey.FAKE")
 def is_fake_mode_on() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-# Meshes and DTensor
+# DTensor
 
 
 def dtensor_class() -> Any:
     """None until DTensor has been imported, before which there can be none."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return getattr(sys.modules.get(_DTENSOR), "DTensor", None)
 
 
 def is_dtensor(value: object) -> bool:
@@ -195,10 +108,13 @@ def is_dtensor(value: object) -> bool:
     return cls is not None and isinstance(value, cls)
 
 
+@DTENSOR.uses(_DTENSOR, "DTensor._local_tensor")
 def local_part(tensor: Any) -> torch.Tensor:
     """This rank's part of a DTensor, and any other tensor itself."""
-    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local
+    if is_dtensor(tensor):
+        DTENSOR.require()
+        tensor = tensor._local_tensor
+    return cast(torch.Tensor, tensor)
 
 
 def trim_local_part(tensor: Any) -> None:
@@ -208,62 +124,37 @@ def trim_local_part(tensor: Any) -> None:
         tensor._local_tensor = local.detach().clone().requires_grad_(local.requires_grad)
 
 
+@DTENSOR.uses(_DTENSOR, "_dtensor_spec.DTensorSpec")
 def spec_class() -> type:
-    cls: type = sys.modules["torch.distributed.tensor._dtensor_spec"].DTensorSpec
+    cls: type = sys.modules[f"{_DTENSOR}._dtensor_spec"].DTensorSpec
     return cls
 
 
+@DTENSOR.uses(_DTENSOR, "DTensor._spec")
 def rebuilt_dtensor(tensor: Any, copy_of: Callable[[Any], Any]) -> torch.Tensor:
+    DTENSOR.require()
     local, spec = copy_of(tensor._local_tensor), copy_of(tensor._spec)
     rebuilt: torch.Tensor = dtensor_class()(local, spec, requires_grad=tensor.requires_grad)
     return rebuilt
 
 
-@contextmanager
-def meshes_unseen() -> Iterator[None]:
-    """A mesh is cut by ops on its table of ranks, whose results outlive the trace."""
-
-    def for_real(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch_internals.plain_torch():
-            return method(*args, **kwargs)
-
-    with (
-        diverted(device_mesh.DeviceMesh, "__getitem__", for_real),
-        diverted(device_mesh.DeviceMesh, "_flatten", for_real),
-    ):
-        yield
-
-
-def set_apart(mesh: Any, mark: str) -> None:
-    """torch caches what it works out by mesh, and would hand the user's job one that is equal."""
-    mesh._thread_id, mesh._hash = mark, None
-
-
-def mesh_with_groups(
-    mesh: Any, device_type: str, groups: Sequence[Any], copy_of: Callable[[Any], Any]
-) -> Any:
-    """A copy with one of these groups for each dimension."""
-    twin = object.__new__(type(mesh))
-    state = vars(mesh) | {"_dim_group_names": [group.group_name for group in groups]}
-    state["_device_type" if "_device_type" in state else "device_type"] = device_type
-    # Flattened meshes are made again when they are asked for.
-    state |= {name: {} for name in ("_flatten_mapping", "_pg_registry") if name in state}
-    if state.get("_root_mesh") is not None:
-        state["_root_mesh"] = copy_of(state["_root_mesh"])
-    vars(twin).update(state)
-    return twin
-
-
-def drop_groups(mesh: Any) -> None:
-    vars(mesh).get("_pg_registry", {}).clear()
-
-
+@DTENSOR.uses(f"{_DTENSOR}._redistribute", "_gen_transform_infos _gen_transform_infos_non_cached")
+@DTENSOR.uses(
+    f"{_DTENSOR}.DTensor._op_dispatcher.sharding_propagator",
+    "propagate_op_sharding.cache propagate_op_sharding_non_cached "
+    "_propagate_tensor_meta_non_cached",
+)
 @contextmanager
 def planning_unseen() -> Iterator[None]:
-    """DTensor plans an op by running it on stand-ins of the whole tensors, which is no memory."""
+    """Hide DTensor's planning from the tracer: it runs each op on fake, unsplit tensors."""
+    if DTENSOR.missing:
+        # A job that has only imported DTensor can still be sized.
+        with diverted(dtensor_class(), "__init__", lambda *args, **kwargs: DTENSOR.require()):
+            yield
+        return
 
     def plan(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _disable_current_modes(), torch_internals.without_functions():
+        with _without_dispatch_modes(), torch_internals.without_functions():
             return original(*args, **kwargs)
 
     planner = dtensor_class()._op_dispatcher.sharding_propagator
@@ -271,7 +162,7 @@ def planning_unseen() -> Iterator[None]:
     per_thread = planner.propagate_op_sharding
     cache = per_thread.cache
     # Plans to redistribute hold an embedding's mask, which has to be the one in this run's plans.
-    moving = sys.modules["torch.distributed.tensor._redistribute"]
+    moving = sys.modules[f"{_DTENSOR}._redistribute"]
     plan_move = functools.cache(moving._gen_transform_infos_non_cached)
     with (
         diverted(type(planner), "propagate_op_sharding_non_cached", plan),
@@ -294,11 +185,15 @@ def _fsdp(name: str) -> Any:
 
 
 def has_fsdp() -> bool:
-    return _FSDP in sys.modules
+    """Whether FSDP2 has been imported, and has all that nbsize needs of it."""
+    return "torch.distributed.fsdp" in sys.modules and not FSDP.missing
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    return has_fsdp() and isinstance(module, sys.modules[_FSDP].FSDPModule)
+    if not isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())):
+        return False
+    FSDP.require()
+    return True
 
 
 def fsdp_parameter_class() -> type:
@@ -306,6 +201,10 @@ def fsdp_parameter_class() -> type:
     return cls
 
 
+@FSDP.uses(
+    f"{_FSDP}._fsdp_param.FSDPParam",
+    "sharded_state _unsharded_param all_gather_outputs _unsharded_inner_tensors",
+)
 def without_gathered_weight(parameter: Any) -> Any:
     """FSDP's record of a parameter, less the emptied tensors that it will make again."""
     if parameter.sharded_state.name == "UNSHARDED":
@@ -316,6 +215,9 @@ def without_gathered_weight(parameter: Any) -> Any:
     return bare
 
 
+@FSDP.uses("torch.distributed._composable_state", "_insert_module_state")
+@FSDP.uses(f"{_FSDP}._fsdp_state", "FSDPState._modules")
+@FSDP.uses(f"{_FSDP}._fsdp_param_group", "FSDPParamGroup FSDPCommContext")
 def revive_fsdp(copies_of: Callable[[Any], list[Any]], device: torch.device) -> None:
     """Register copies of FSDP's state with their modules, and give them streams of their own."""
     handle = getattr(torch, device.type)
@@ -336,8 +238,10 @@ def revive_fsdp(copies_of: Callable[[Any], list[Any]], device: torch.device) -> 
                 vars(holder)[name] = None
 
 
+@FSDP.uses(_FSDP, "FSDPModule._get_fsdp_state _fsdp_param_group.FSDPParamGroup.fsdp_params")
+@FSDP.uses(f"{_FSDP}._fsdp_param.FSDPParam", "sharded_param offload_to_cpu")
 def offloaded_shards(module: Any) -> list[torch.Tensor]:
-    """Of one unit, the shards that FSDP keeps in host memory."""
+    """The shards of one FSDP unit that are kept in host memory."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     parameters = [item for group in groups if group for item in group.fsdp_params]
@@ -366,63 +270,3 @@ def chunking_lazily() -> Iterator[None]:
         if hasattr(_fsdp("param"), "_chunk_with_empty"):
             stack.enter_context(diverted(_fsdp("param"), "_chunk_with_empty", _Chunks))
         yield
-
-
-# DDP and ZeRO
-
-
-def without_device_check() -> Any:
-    """DDP refuses ``SyncBatchNorm`` on the CPU, where a phantom claims to be."""
-    cls = nn.parallel.DistributedDataParallel
-    return diverted(cls, "_passing_sync_batchnorm_handle", lambda *args: None)
-
-
-def as_plain_batch_norm(module: nn.Module) -> Callable[..., Any]:
-    return functools.partial(nn.modules.batchnorm._BatchNorm.forward, module)  # type: ignore[arg-type]
-
-
-def rebuild_reducer(replica: Any, device: torch.device) -> None:
-    """A copy of DDP shares the original's reducer, which is compiled. This makes it its own."""
-    vars(replica).update(
-        device=device,
-        device_type=device.type,
-        device_ids=None,
-        output_device=None,
-        _comm_hooks=[],
-        _lazy_init_ran=True,
-        _static_graph_delay_allreduce_enqueued=True,
-        static_graph=False,
-    )
-    parameters, are_sparse = replica._build_params_for_reducer()
-    names = replica._build_debug_param_to_name_mapping(parameters)
-    replica._ddp_init_helper(parameters, are_sparse, names, False)
-
-
-def has_communication_hook(replica: Any) -> bool:
-    return bool(replica._comm_hooks)
-
-
-class _FirstBuckets:
-    """A reducer that keeps the buckets it began with, which hold the same bytes as later ones.
-
-    To order them anew it would write into tensors' memory, which a phantom does not have.
-    """
-
-    def __init__(self, reducer: Any) -> None:
-        self._reducer = reducer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reducer, name)
-
-    def _rebuild_buckets(self) -> bool:
-        return False
-
-
-def keep_first_buckets(replica: Any) -> None:
-    replica.reducer = _FirstBuckets(replica.reducer)
-
-
-def partition_of(zero: Any) -> list[list[dict[str, Any]]]:
-    """For each rank of a ``ZeroRedundancyOptimizer``, its part of each parameter group."""
-    partition: list[list[dict[str, Any]]] = zero._partition_parameters()
-    return partition

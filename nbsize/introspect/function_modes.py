@@ -7,27 +7,35 @@ from typing import Any
 
 import torch
 from torch import overrides
-from torch.utils import _device
 
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import GPU
+
+_default_device = GPU.find("torch.utils._device")
+_top_mode = GPU.find("torch.overrides._get_current_function_mode")
+_all_modes = GPU.find("torch.overrides._get_current_function_mode_stack")
+_without_top_mode = GPU.find("torch.overrides._pop_mode_temporarily")
 
 
+@GPU.uses("torch.utils._device", "_device_constructors")
 def factories() -> set[Callable[..., Any]]:
-    """The functions that make a tensor on the default device."""
-    return set(_device._device_constructors())
+    """The functions that make a tensor on the default device. Every trace asks for them."""
+    return set() if GPU.missing else set(_default_device._device_constructors())
 
 
+@GPU.uses("torch.utils._device", "CURRENT_DEVICE")
 def default_gpu() -> torch.device | None:
     """The default device, if that has been set to a GPU."""
-    device = _device.CURRENT_DEVICE
+    device = _default_device.CURRENT_DEVICE
     return device if device is not None and device.type == "cuda" else None
 
 
 def without(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
-    is_on_top = overrides._get_current_function_mode() is mode
-    return overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+    return _without_top_mode() if _top_mode() is mode else nullcontext()
 
 
+@GPU.uses("torch.autograd", "_engine_run_backward")
+@GPU.uses("torch._C._autograd", "_push_saved_tensors_default_hooks")
 @contextmanager
 def also_in_callbacks(mode: overrides.TorchFunctionMode) -> Iterator[None]:
     """A mode is off inside the call that it handles, but there torch calls the user's code again.
@@ -35,10 +43,10 @@ def also_in_callbacks(mode: overrides.TorchFunctionMode) -> Iterator[None]:
     This turns it back on for backward, with its hooks and recomputation, and for the hooks that
     pack and unpack saved tensors.
     """
+    GPU.require()
 
     def within(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_on = mode in overrides._get_current_function_mode_stack()
-        with nullcontext() if is_on else mode:
+        with nullcontext() if mode in _all_modes() else mode:
             return function(*args, **kwargs)
 
     def push_hooks(push: Callable[..., None], *hooks: Callable[..., Any]) -> None:

@@ -12,7 +12,18 @@ from typing import Any
 
 import torch
 
-from nbsize.introspect.torch_internals import Op, argument_names
+from nbsize.introspect.private_api import ISOLATION
+from nbsize.introspect.torch_internals import (
+    Op,
+    argument_names,
+    excluded_keys,
+    forcing_keys,
+    included_keys,
+)
+
+_HIGHER_ORDER_OPS = ISOLATION.find("torch._ops._higher_order_ops")
+_parse_key = ISOLATION.find("torch._C._dispatch_key_parse")
+_CPU = ISOLATION.find("torch._C.DispatchKey.CPU")
 
 #: torch keeps this key for its own tests, so no backend has a claim on it.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -33,27 +44,27 @@ _chosen = _Chosen()
 
 @contextmanager
 def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
-    """None is for a stretch in which nothing really draws, and spares it the detour."""
+    """Pass None for code that draws no real numbers, whose ops then skip the extra kernel."""
+    ISOLATION.require()
     key = _key()
-    for op in torch._ops._higher_order_ops.values():
+    for op in _HIGHER_ORDER_OPS.values():
         op.fallthrough(key)
     before, _chosen.generator = _chosen.generator, generator
-    included = torch._C._dispatch_tls_local_include_set()
-    included = included.remove(key) if generator is None else included.add(key)
-    excluded = torch._C._dispatch_tls_local_exclude_set().remove(key)
+    included = included_keys().remove(key) if generator is None else included_keys().add(key)
     try:
-        with torch._C._ForceDispatchKeyGuard(included, excluded):
+        with forcing_keys(included, excluded_keys().remove(key)):
             yield
     finally:
         _chosen.generator = before
 
 
 @functools.cache
-def _key() -> torch._C.DispatchKey:
+def _key() -> Any:
     _libraries()
-    return torch._C._dispatch_key_parse(_KEY_NAME)
+    return _parse_key(_KEY_NAME)
 
 
+@ISOLATION.uses("torch._ops.OpOverload", "_schema")
 @functools.cache
 def _libraries() -> tuple[torch.library.Library, torch.library.Library]:
     """Cached also because a library's kernels last only as long as it does."""
@@ -66,8 +77,8 @@ def _libraries() -> tuple[torch.library.Library, torch.library.Library]:
     return kernels, fallback
 
 
-def _draw(op: Op, keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+def _draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
     is_given = len(args) > argument_names(op).index("generator") or kwargs.get("generator")
-    if not is_given and keys.has(torch._C.DispatchKey.CPU):
+    if not is_given and keys.has(_CPU):
         kwargs["generator"] = _chosen.generator
     return op.redispatch(keys.remove(_key()), *args, **kwargs)

@@ -1,13 +1,27 @@
-"""The private names that nbsize needs of torch, and the one error for a torch that lacks any.
+"""Which of torch's private names each feature of nbsize needs.
 
-They are checked before anything uses them. Otherwise the lack would show in the middle of a trace,
-where it would be taken for a fault of the model. A name that only some releases or builds have is
-not listed, and is tested for where it is used.
+torch may drop or rename a private name in any release. Such a release should cost only the feature
+that needs the name, so each name is declared for its feature, beside the code that uses it::
+
+    _graph_task = TRACING.find("torch._C._current_graph_task_id")
+
+    @SPARSE.uses("torch.Tensor", "_values _indices")
+    def sparse_parts(tensor): ...
+
+Neither form fails on import, and neither adds anything to a call. The code at a feature's entrance
+calls ``require()``, which raises one ``ImportError`` for whatever is missing. A name that only some
+releases have is not declared, and is tested for where it is used.
 """
 
-import operator
-import pkgutil
-from collections.abc import Iterable, Mapping
+import functools
+import importlib
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,92 +30,135 @@ from nbsize.version import __version__
 
 OLDEST_TORCH, NEWEST_TORCH = "2.9", "2.16"
 
-#: Each table has the names by the module that holds them.
-FOR_EVERY_MODEL = {
-    "torch": """
-        Tensor._backward_hooks Tensor._base Tensor._indices Tensor._is_view
-        Tensor._make_wrapper_subclass Tensor._post_accumulate_grad_hooks Tensor._values
-        Tensor._version UntypedStorage._cdata cuda._lazy_init jit._recursive.wrap_cpp_module
-        nn.Module._apply nn.Module._call_impl nn.functional._verify_batch_size
-        _library.custom_ops.CustomOpDef
-        _ops.OpOverload _ops.OpOverloadPacket _ops.OperatorBase _ops._higher_order_ops.items
-        _ops._higher_order_ops.values
-    """,
-    "torch._C": """
-        ConcreteModuleType.from_jit_type DisableTorchFunction DisableTorchFunctionSubclass
-        DispatchKey.AutocastCPU DispatchKey.AutocastIPU DispatchKey.CompositeImplicitAutograd
-        DispatchKey.CPU
-        DispatchKeySet ModuleDict _DisableFuncTorch _DisableTorchDispatch _ForceDispatchKeyGuard
-        _TorchDispatchModeKey.FAKE _autograd._get_creation_meta _autograd._get_sequence_nr
-        _autograd._push_saved_tensors_default_hooks _autograd._set_creation_meta
-        _current_autograd_node _current_graph_task_id _disabled_torch_dispatch_impl
-        _disabled_torch_function_impl _dispatch_get_registrations_for_dispatch_key
-        _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_tls_local_exclude_set
-        _dispatch_tls_local_include_set _functorch.get_unwrapped
-        _functorch.is_functorch_wrapped_tensor _functorch.is_legacy_batchedtensor
-        _get_dispatch_mode _get_sdp_priority_order _has_storage _is_torch_function_mode_enabled
-        _pop_torch_dispatch_stack _push_on_torch_dispatch_stack _select_conv_backend
-        _storage_Use_Count _dispatch_key_parse
-    """,
-    "torch.autograd": "Variable._execution_engine.queue_callback _engine_run_backward _make_grads",
-    "torch.optim.optimizer": "_foreach_supported_types",
-    "torch.overrides": """
-        _get_current_function_mode _get_current_function_mode_stack _pop_mode_temporarily
-    """,
-    "torch.utils.data.dataloader": "_BaseDataLoaderIter _DatasetKind.create_fetcher",
-    "torch.utils._device": "CURRENT_DEVICE _device_constructors",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
-}
-FOR_RANKS = {
-    "torch._C._distributed_c10d": """
-        FakeProcessGroup FakeWork.boxed ProcessGroup._register_backend
-        ProcessGroup._set_default_backend ProcessGroup._set_group_name ProcessGroup.unbox
-        _register_process_group _resolve_process_group _unregister_process_group
-    """,
-    "torch.distributed.device_mesh": "DeviceMesh._flatten",
-    "torch.distributed.distributed_c10d": "_World _new_group_with_tag _world",
-    "torch.nn.modules.batchnorm": "_BatchNorm.forward",
-    "torch.nn.parallel": """
-        DistributedDataParallel._build_debug_param_to_name_mapping
-        DistributedDataParallel._build_params_for_reducer DistributedDataParallel._ddp_init_helper
-        DistributedDataParallel._passing_sync_batchnorm_handle
-    """,
-}
-FOR_SHARDS = {
-    "torch.distributed._composable_state": "_insert_module_state",
-    "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
-    "torch.distributed.fsdp._fully_shard._fsdp_collectives": "foreach_reduce",
-    "torch.distributed.fsdp._fully_shard._fsdp_common": "_cast_fp_tensor",
-    "torch.distributed.fsdp._fully_shard._fsdp_param": "FSDPParam.all_gather_inputs",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "FSDPCommContext FSDPParamGroup",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
-    "torch.distributed.tensor": """
-        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache
-        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding_non_cached
-        DTensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_non_cached
-    """,
-    "torch.distributed.tensor._dtensor_spec": "DTensorSpec",
-    "torch.distributed.tensor._redistribute": """
-        _gen_transform_infos _gen_transform_infos_non_cached
-    """,
-}
+_Function = TypeVar("_Function")
+#: The errors that ``require`` has raised inside ``reporting_missing_names``.
+_complaints: ContextVar[list[str]] = ContextVar("complaints")
 
 
-def require_of_torch(table: Mapping[str, str], purpose: str) -> None:
-    """``purpose`` ends the error's first sentence, as in "to read a model"."""
-    if missing := list(_missing(table)):
-        raise ImportError(
-            f"torch {torch.__version__} lacks {abridged(missing)}, which nbsize "
-            f"{__version__} needs {purpose}. It works with torch {OLDEST_TORCH} to {NEWEST_TORCH}. "
-            "Install one of those or, for a later torch, upgrade nbsize.",
-            name="torch",
-        )
+class Feature:
+    def __init__(self, purpose: str) -> None:
+        #: It completes "nbsize needs this name ...".
+        self.purpose = purpose
+        self.names: list[str] = []
 
+    def find(self, name: str) -> Any:
+        """The object with this dotted name or, if torch lacks it, a class that raises when called.
 
-def _missing(table: Mapping[str, str]) -> Iterable[str]:
-    for module, names in table.items():
+        A class can stand in an annotation, in ``isinstance`` and among the bases of another class.
+        """
+        self._declare(name)
+        try:
+            return _look_up(name)
+        except ImportError:
+            return type("Missing", (), {"__new__": lambda *args, **kwargs: self._refuse([name])})
+
+    def uses(self, owner: str, names: str) -> Callable[[_Function], _Function]:
+        """Declare members of a class or a module, without importing it yet. It wraps nothing."""
         for name in names.split():
-            try:
-                operator.attrgetter(name)(pkgutil.resolve_name(module))
-            except (AttributeError, ImportError):
-                yield f"{module}.{name}"
+            self._declare(f"{owner}.{name}")
+        return lambda function: function
+
+    @functools.cached_property
+    def missing(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.names) if not _exists(name)]
+
+    def require(self) -> None:
+        if self.missing:
+            self._refuse(self.missing)
+
+    def _declare(self, name: str) -> None:
+        self.names.append(name)
+        vars(self).pop("missing", None)
+
+    def _refuse(self, missing: list[str]) -> None:
+        message = (
+            f"torch {torch.__version__} lacks {abridged(missing)}, which nbsize {__version__} "
+            f"needs {self.purpose}. nbsize works with torch {OLDEST_TORCH} to {NEWEST_TORCH}. "
+            "Install one of those or, for a later torch, upgrade nbsize."
+        )
+        _complaints.get([]).append(message)
+        raise ImportError(message, name="torch")
+
+
+READING = Feature("to read a model's layers and weights")
+ISOLATION = Feature("to run a model's code without affecting your process")
+TRACING = Feature('to trace a model (mode="weights" does not trace)')
+GPU = Feature("to size a model for a GPU, or a model that names one")
+GPU_ATTENTION = Feature("to size attention on a GPU")
+CPU_CONVOLUTION = Feature("to size convolutions on the CPU")
+SPARSE = Feature("for sparse tensors")
+TORCHSCRIPT = Feature("for TorchScript modules and torch.ao's packed weights")
+COMPILED = Feature("for models under torch.compile")
+DATA_LOADERS = Feature("for a step that reads from a DataLoader's iterator")
+GRAD_SCALER = Feature("for a step that uses a GradScaler")
+CAPTURABLE = Feature("for optimizers with capturable=True")
+PROCESS_GROUPS = Feature("to size one rank of a distributed job")
+DDP = Feature("for DistributedDataParallel")
+ZERO = Feature("for ZeroRedundancyOptimizer")
+DTENSOR = Feature("for DTensor, which tensor parallelism and FSDP2 use")
+FSDP = Feature("for FSDP2")
+
+
+@functools.cache
+def private_op(name: str) -> Any:
+    """An aten op such as ``_cudnn_rnn``. If torch lacks it, only the calls that reach it fail."""
+    return Feature("for an operation that this model runs").find(f"torch.ops.aten.{name}")
+
+
+@contextmanager
+def reporting_missing_names() -> Iterator[None]:
+    """If anything in this block missed a name, that error replaces the block's outcome.
+
+    In the middle of a trace the error could otherwise be caught by the model's own code, be blamed
+    on the model, or lead nbsize to try another input.
+    """
+    complaints = _complaints.get([])
+    token = _complaints.set(complaints)
+    try:
+        yield
+    except Exception:
+        if not complaints:
+            raise
+    finally:
+        _complaints.reset(token)
+    if complaints:
+        raise ImportError(complaints[0], name="torch") from None
+
+
+def _look_up(name: str) -> Any:
+    owner, _, member = name.rpartition(".")
+    holder = _look_up(owner) if owner else None
+    if hasattr(holder, member):
+        return getattr(holder, member)
+    if holder is None or "__path__" in getattr(holder, "__dict__", ()):
+        return importlib.import_module(name)
+    raise ImportError(name)
+
+
+def _exists(name: str) -> bool:
+    owner, _, member = name.rpartition(".")
+    holder = None
+    try:
+        holder = _look_up(owner)
+        _look_up(name)
+    except ImportError:
+        return isinstance(holder, type) and _sets_on_instances(holder, member)
+    return True
+
+
+def _sets_on_instances(cls: type, attribute: str) -> bool:
+    """Whether the class's source assigns an attribute, or names it in a string.
+
+    No instance is at hand to ask, and to set an attribute that torch has renamed raises nothing.
+    The source is read, since Dynamo and other libraries replace constructors while they run.
+    """
+    members = (
+        getattr(item, "__func__", item) for base in cls.__mro__ for item in vars(base).values()
+    )
+    files = {item.__code__.co_filename for item in members if inspect.isfunction(item)}
+    sources = ["".join(linecache.getlines(path)) for path in files]
+    if sources and not any(sources):
+        # torch was installed without its sources, so there is no telling.
+        return True
+    assignment = re.compile(rf'\.{attribute}(: .+)? = |"{attribute}"')
+    return any(map(assignment.search, sources))

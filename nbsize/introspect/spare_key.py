@@ -12,7 +12,15 @@ from typing import Any
 
 import torch
 
-from nbsize.introspect.torch_internals import CPU_AUTOCAST, SPARE_KEY, Op
+from nbsize.introspect.private_api import TRACING
+from nbsize.introspect.torch_internals import (
+    CPU_AUTOCAST,
+    SPARE_KEY,
+    Op,
+    excluded_keys,
+    forcing_keys,
+    included_keys,
+)
 
 
 @functools.cache
@@ -27,7 +35,7 @@ class Redispatch:
 
     __slots__ = ("_keys", "op")
 
-    def __init__(self, op: Op, keys: torch._C.DispatchKeySet) -> None:
+    def __init__(self, op: Op, keys: Any) -> None:
         self.op = op
         self._keys = keys.remove(SPARE_KEY)
 
@@ -41,12 +49,13 @@ class Redispatch:
 def register_interceptor(op: Op, interceptor: Callable[..., Any]) -> None:
     """Have ``interceptor(proceed, *args, **kwargs)`` receive calls of ``op``. Once per op."""
 
-    def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return interceptor(Redispatch(op, keys), *args, **kwargs)
 
     _spare_key_libraries()[0].impl(op, kernel, SPARE_KEY.name, with_keyset=True)
 
 
+@TRACING.uses("torch._ops", "_higher_order_ops OperatorBase.py_kernels OperatorBase.py_impl")
 def register_higher_order(kernel_for: Callable[[str], Callable[..., Any]]) -> None:
     """Have ``kernel_for(name)`` stand in for each op that takes functions, such as ``cond``."""
     for name, op in torch._ops._higher_order_ops.items():
@@ -57,7 +66,5 @@ def register_higher_order(kernel_for: Callable[[str], Callable[..., Any]]) -> No
 @contextmanager
 def intercepting() -> Iterator[None]:
     _spare_key_libraries()
-    included = torch._C._dispatch_tls_local_include_set().add(SPARE_KEY)
-    excluded = torch._C._dispatch_tls_local_exclude_set().remove(SPARE_KEY)
-    with torch._C._ForceDispatchKeyGuard(included, excluded):
+    with forcing_keys(included_keys().add(SPARE_KEY), excluded_keys().remove(SPARE_KEY)):
         yield

@@ -1,42 +1,62 @@
-"""torch's private functions and attributes, so that a torch upgrade breaks little else.
+"""torch's private parts for tensors, modules, ops and autograd, behind names that will last.
 
-``spare_key.py`` and ``function_modes.py`` have the rest.
-Ops whose names start with an underscore are not here: the rules name them where they use them.
+``private_api.py`` explains how each private name is declared.
 """
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend
-from torch.optim.optimizer import _foreach_supported_types
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.modules import override
+from nbsize.introspect.private_api import (
+    COMPILED,
+    GPU,
+    GRAD_SCALER,
+    ISOLATION,
+    READING,
+    SPARSE,
+    TORCHSCRIPT,
+    TRACING,
+    Feature,
+)
 
-Op = torch._ops.OpOverload
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    Op = torch._ops.OpOverload
+else:
+    Op = TRACING.find("torch._ops.OpOverload")
+    TorchDispatchMode = TRACING.find("torch.utils._python_dispatch.TorchDispatchMode")
+
 OPERATOR_TYPES = (
-    torch._ops.OperatorBase,
-    torch._ops.OpOverloadPacket,
-    torch._library.custom_ops.CustomOpDef,
+    TRACING.find("torch._ops.OperatorBase"),
+    TRACING.find("torch._ops.OpOverloadPacket"),
+    TRACING.find("torch._library.custom_ops.CustomOpDef"),
 )
 
 # Tensors
 
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION = TRACING.find("torch._C._disabled_torch_function_impl")
+_NO_TORCH_DISPATCH = READING.find("torch._C._disabled_torch_dispatch_impl")
 #: A context in which ops skip Python and act on a tensor's own metadata and memory.
-without_dispatch = torch._C._DisableTorchDispatch
-without_functions = torch._C.DisableTorchFunction
-has_function_mode = torch._C._is_torch_function_mode_enabled
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_dispatch = ISOLATION.find("torch._C._DisableTorchDispatch")
+without_functions = ISOLATION.find("torch._C.DisableTorchFunction")
+has_function_mode = TRACING.find("torch._C._is_torch_function_mode_enabled")
+without_subclass_functions = TRACING.find("torch._C.DisableTorchFunctionSubclass")
 #: ``(cls, size, strides, storage_offset, dtype=, device=)``: a tensor with no memory behind it.
-hollow_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
-
-
+hollow_tensor = TRACING.find("torch.Tensor._make_wrapper_subclass")
+_has_storage = TRACING.find("torch._C._has_storage")
+_storage_use_count = TRACING.find("torch._C._storage_Use_Count")
+_is_wrapped = TRACING.find("torch._C._functorch.is_functorch_wrapped_tensor")
+_unwrapped = TRACING.find("torch._C._functorch.get_unwrapped")
+_is_batched_by_autograd = TRACING.find("torch._C._functorch.is_legacy_batchedtensor")
 # Looked up once, as this runs for every view.
 _SET = torch.Tensor.set_
 
@@ -54,7 +74,7 @@ def set_storage(
 
 
 def overrides_dispatch(cls: type[Any]) -> bool:
-    return bool(cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl)
+    return bool(cls.__torch_dispatch__ is not _NO_TORCH_DISPATCH)
 
 
 _COLLECTOR_BREAKS_STORAGES = torch.__version__ < "2.10"
@@ -72,17 +92,20 @@ def change_class(storage: torch.UntypedStorage, cls: type[torch.UntypedStorage])
 def has_storage(tensor: torch.Tensor) -> bool:
     """An older torch can leave the collector the shell of a tensor that it has emptied."""
     with without_functions():
-        return bool(torch._C._has_storage(tensor))
+        return bool(_has_storage(tensor))
 
 
+@READING.uses("torch.UntypedStorage", "_cdata")
 def storage_identity(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+@SPARSE.uses("torch.Tensor", "_values _indices")
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The dense tensors behind a sparse one; empty for any other layout."""
     layout = tensor.layout
     if layout == torch.sparse_coo:
+        SPARSE.require()
         return {"values": tensor._values(), "indices": tensor._indices()}
     if layout in (torch.sparse_csr, torch.sparse_bsr):
         rows, columns = tensor.crow_indices(), tensor.col_indices()
@@ -95,28 +118,30 @@ def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor under the wrappers of ``vmap``, ``grad`` and the like."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    while _is_wrapped(tensor):
+        tensor = _unwrapped(tensor)
     return tensor
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """By ``vmap`` or another transform, or by autograd's ``is_grads_batched``."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_wrapped or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return bool(_is_wrapped(tensor) or _is_batched_by_autograd(tensor))
 
 
+@TRACING.uses("torch.nn.Parameter", "_is_param")
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """How a tensor subclass passes ``isinstance(tensor, nn.Parameter)``."""
     tensor._is_param = True
 
 
+@TRACING.uses("torch.Tensor", "_version")
 def write_count(tensor: torch.Tensor) -> int | None:
     """It rises with each write in place. A tensor made in inference mode has none."""
     with without_subclass_functions():
         return None if tensor.is_inference() else int(tensor._version)
 
 
+@TRACING.uses("torch.Tensor", "_backward_hooks _post_accumulate_grad_hooks")
 def copy_hooks(original: torch.Tensor, twin: torch.Tensor, copy: Callable[[Any], Any]) -> None:
     """Give ``twin`` copies of the hooks that backward calls for ``original``."""
     with without_subclass_functions():
@@ -137,9 +162,10 @@ def drop_hooks(tensor: torch.Tensor) -> None:
 
 def has_no_tensor(storage: torch.UntypedStorage) -> bool:
     """Whether this Python object is all that keeps the storage alive."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) <= 1
+    return int(_storage_use_count(storage._cdata)) <= 1
 
 
+@TRACING.uses("torch.Tensor", "_is_view")
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -148,24 +174,30 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 #: The attributes that every module has, none of which is the user's.
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
+#: Those of them that hold its children and its parameters.
+MEMBER_TABLES = ("_modules", "_parameters")
 
 
 def is_initialised(module: nn.Module) -> bool:
     return hasattr(module, "_modules")
 
 
+@READING.uses("torch.nn.Module", "_parameters")
 def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, value) for name, value in module._parameters.items() if value is not None]
 
 
+@READING.uses("torch.nn.Module", "_buffers")
 def own_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, value) for name, value in module._buffers.items() if value is not None]
 
 
+@READING.uses("torch.nn.Module", "_modules")
 def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, value) for name, value in module._modules.items() if value is not None]
 
 
+@TRACING.uses("torch.nn.Module", "_apply")
 def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Replace every parameter, gradient and buffer, as ``Module.to`` does."""
     module._apply(convert)
@@ -178,10 +210,12 @@ def set_members(
     vars(module).update(_modules=dict(children), _parameters=dict(parameters))
 
 
+@TRACING.uses("torch.nn.Module", "_forward_hooks _forward_pre_hooks _backward_hooks")
 def drop_buffers_and_hooks(module: nn.Module) -> None:
     vars(module).update(_buffers={}, _forward_hooks={}, _forward_pre_hooks={}, _backward_hooks={})
 
 
+@TRACING.uses("torch.nn.Module", "_call_impl _compiled_call_impl")
 def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap ``module(...)``, hooks included.
 
@@ -190,8 +224,11 @@ def wrap_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[.
     override(module, _call_impl=wrap(module._call_impl), _compiled_call_impl=None)
 
 
+@COMPILED.uses("torch._dynamo.OptimizedModule", "_orig_mod")
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a ``torch.compile`` wrapper."""
+    if descends_from(module, "torch", "OptimizedModule"):
+        COMPILED.require()
     return dict(own_children(module)).get("_orig_mod")
 
 
@@ -199,8 +236,11 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
+@TORCHSCRIPT.uses("torch._C", "ModuleDict ConcreteModuleType.from_jit_type ScriptModule._type")
+@TORCHSCRIPT.uses("torch.jit", "RecursiveScriptModule._c _recursive.wrap_cpp_module")
 def copy_script_module(module: torch.jit.ScriptModule, copy: Callable[[Any], Any]) -> nn.Module:
     """A TorchScript module with the same code, whose attributes have been through ``copy``."""
+    TORCHSCRIPT.require()
 
     def copy_compiled(compiled: Any) -> Any:
         result = compiled.__copy__()
@@ -221,18 +261,22 @@ def copy_script_module(module: torch.jit.ScriptModule, copy: Callable[[Any], Any
 def source_class_name(module: nn.Module) -> str:
     """The dotted name of a module's class or, for TorchScript, of the class it was made from."""
     if isinstance(module, torch.jit.ScriptModule):
+        TORCHSCRIPT.require()
         return str(module._c._type().qualified_name())
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
+@TORCHSCRIPT.uses("torch.ScriptObject", "_get_method _has_method")
 def script_object_state(packed: Any) -> Any:
     """Copies of what a C++ object would be pickled as, or None if it cannot be."""
+    TORCHSCRIPT.require()
     return packed._get_method("__getstate__")() if packed._has_method("__getstate__") else None
 
 
 # Operators
 
 
+@TRACING.uses("torch._ops.OpOverload", "_schema")
 @functools.cache
 def argument_names(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
@@ -263,11 +307,8 @@ def find_op(name: str) -> Op | None:
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
-def ops_with_kernel(dispatch_key: str) -> list[str]:
-    names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
-    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
-
-
+@TRACING.uses("torch._C", "_dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key")
+@TRACING.uses("torch", "_C.DispatchKey.CompositeImplicitAutograd _ops.OpOverload._op_dk")
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
     """The C++ function that defines ``op`` in terms of other ops, where that is all it has."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -278,43 +319,14 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return None
 
 
-def kernel_for_every_device(op: Op) -> Callable[..., Any] | None:
-    """The C++ function that builds ``op`` of other ops below autograd, where it has one."""
-    keys = torch._C.DispatchKey
-    for key in (keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional):
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-            return functools.partial(op._op_dk, key)
-    return None
-
-
-def attention_priority() -> list[SDPBackend]:
-    """The order in which attention's kernels are tried, enabled or not."""
-    return [SDPBackend(number) for number in torch._C._get_sdp_priority_order()]
-
-
-def convolves_with_onednn(args: dict[str, Any]) -> bool:
-    """Whether the CPU hands a convolution with these named meta arguments to oneDNN."""
-    # A 1-D convolution would be copied into two dimensions before the choice is made.
-    lift = [1] if args["input"].dim() == 3 else []
-    operands = [
-        torch.empty((), dtype=item.dtype, device="cpu").expand(
-            *item.shape[:2], *lift, *item.shape[2:]
-        )
-        for item in (args["input"], args["weight"])
-    ]
-    stride, dilation = (lift + args[name] for name in ("stride", "dilation"))
-    padding, extra = ([0] * len(lift) + args[name] for name in ("padding", "output_padding"))
-    backend = torch._C._select_conv_backend(
-        *operands, None, stride, padding, dilation, args["transposed"], extra, args["groups"], None
-    )
-    # By exclusion, because the transposed one has no name in Python.
-    return not backend.name.startswith(("Slow", "Nnpack", "Winograd", "Xnnpack", "Empty"))
-
-
+@TRACING.uses("torch._C", "_push_on_torch_dispatch_stack _pop_torch_dispatch_stack")
 class DispatchMode(TorchDispatchMode):
     """Sees every op below autograd, in this thread only."""
 
     def __init__(self) -> None:
+        # No trace gets by without a dispatch mode, so this is where tracing begins.
+        for feature in (READING, ISOLATION, TRACING):
+            feature.require()
         super().__init__()  # type: ignore[no-untyped-call]
 
     # torch's own versions of these also keep process-wide flags, for its compiler.
@@ -334,36 +346,39 @@ class DispatchMode(TorchDispatchMode):
 # Autograd
 
 #: The number that the next autograd node will get.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_node_number: Callable[[], int] = TRACING.find("torch._C._autograd._get_sequence_nr")
+_running_node = TRACING.find("torch._C._current_autograd_node")
+_graph_task: Callable[[], int] = TRACING.find("torch._C._current_graph_task_id")
 
 
+@TRACING.uses("torch._C._FunctionBase", "_sequence_nr")
 def running_node_number() -> int | None:
-    node = torch._C._current_autograd_node()
+    node = _running_node()
     return None if node is None else int(node._sequence_nr())
 
 
 def running_node_name() -> str:
     """Such as ``GatherBackward0``, or "" outside backward."""
-    node = torch._C._current_autograd_node()
+    node = _running_node()
     return "" if node is None else str(node.name())
-
-
-_graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def is_in_backward() -> bool:
     return _graph_task() != -1
 
 
+@TRACING.uses("torch.autograd.Variable", "_execution_engine.queue_callback")
 def after_backward(callback: Callable[[], None]) -> None:
     """Have the backward that is running call this when it has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@TRACING.uses("torch.Tensor", "_base")
 def view_base(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 
 
+@TRACING.uses("torch._C._autograd", "_get_creation_meta _set_creation_meta")
 def copy_view_permissions(source: torch.Tensor, view: torch.Tensor) -> None:
     """Let ``view`` be written in place just where autograd would let ``source`` be."""
     autograd: Any = torch._C._autograd
@@ -373,9 +388,9 @@ def copy_view_permissions(source: torch.Tensor, view: torch.Tensor) -> None:
 # Functions that tell, by standing in a traceback or a stack, what torch was doing
 
 #: Makes the gradient of 1 that backward starts from.
-SEEDS_BACKWARD: Any = torch.autograd._make_grads
-#: Raises if batch norm would train on one value per channel.
-CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-defined]
+SEEDS_BACKWARD = TRACING.find("torch.autograd._make_grads")
+#: Raises if batch norm would train on one value per channel. Its caller tells nearly as much.
+CHECKS_BATCH_NORM = getattr(nn.functional, "_verify_batch_size", nn.functional.batch_norm)
 
 
 # CUDA
@@ -383,6 +398,7 @@ CHECKS_BATCH_NORM: Any = nn.functional._verify_batch_size  # type: ignore[attr-d
 #: The functions, by owner and name, that torch calls before it first uses a GPU. Some of its
 #: modules hold the first by a name of their own, and only a build with CUDA has the second.
 STARTS_CUDA = ((torch.cuda, "_lazy_init"), (torch._C, "_cuda_init"))
+TRACING.find("torch.cuda._lazy_init")
 #: Without a GPU, a fake tensor mode calls it to fake one for the whole process. torch 2.10 and 2.11
 #: free the fake when the calling thread ends, and the process crashes at its next use.
 FAKES_CUDA = (torch._C, "_ensureCUDADeviceGuardSet")
@@ -391,15 +407,19 @@ FAKES_CUDA = (torch._C, "_ensureCUDADeviceGuardSet")
 # Optimizers
 
 
+@GRAD_SCALER.uses("torch.amp.GradScaler", "_device")
 def move_scaler_to_cpu(scaler: torch.amp.GradScaler) -> None:
+    GRAD_SCALER.require()
     scaler._device = "cpu"
 
 
+@GPU.uses("torch.optim.optimizer", "_foreach_supported_types")
 def steps_by_foreach(cls: type[Any]) -> bool:
     """Whether optimizers default to ``foreach`` for parameters of exactly this class."""
-    return cls in _foreach_supported_types
+    return cls in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 
+@TRACING.uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks")
 def is_built(optimizer: torch.optim.Optimizer) -> bool:
     """Wrappers, such as accelerate's, skip the constructor and leave stepping to the one inside."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
@@ -426,33 +446,29 @@ def profiled_events(profiler: Any) -> list[tuple[str, int]]:
 
 
 def free_cublas_workspaces() -> None:
-    torch._C._cuda_clearCublasWorkspaces()
+    """Looked up only now, since a build without CUDA lacks it."""
+    Feature("to measure on a GPU").find("torch._C._cuda_clearCublasWorkspaces")()
 
 
 # Dispatch keys
 
 #: The key under which ``spare_key.py`` intercepts ops.
-SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
-CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
-
-
-@contextmanager
-def with_dispatch() -> Iterator[None]:
-    """Inside ``plain_torch``, let a mode see ops again."""
-    keys = torch._C.DispatchKey
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    excluded = excluded.remove(keys.Python).remove(keys.PythonTLSSnapshot)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        yield
+SPARE_KEY = ISOLATION.find("torch._C.DispatchKey.AutocastIPU")
+CPU_AUTOCAST = ISOLATION.find("torch._C.DispatchKey.AutocastCPU")
+#: The keys that are switched on and off for this thread, and a context that sets both.
+included_keys = ISOLATION.find("torch._C._dispatch_tls_local_include_set")
+excluded_keys = ISOLATION.find("torch._C._dispatch_tls_local_exclude_set")
+forcing_keys = ISOLATION.find("torch._C._ForceDispatchKeyGuard")
+_without_transforms = ISOLATION.find("torch._C._DisableFuncTorch")
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Real kernels: no modes, interception, autocast or function transforms."""
-    excluded = torch._C._dispatch_tls_local_exclude_set().add(SPARE_KEY).add(CPU_AUTOCAST)
+    ISOLATION.require()
     with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        torch._C._DisableFuncTorch(),
+        forcing_keys(included_keys(), excluded_keys().add(SPARE_KEY).add(CPU_AUTOCAST)),
+        _without_transforms(),
         without_functions(),
         without_dispatch(),
     ):

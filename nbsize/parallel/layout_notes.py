@@ -3,11 +3,12 @@
 from nbsize.options.declared import Options
 
 
-def describe_layout(options: Options) -> list[str]:
+def describe_layout(options: Options, rank: int | None) -> list[str]:
     layout = options.parallel
     assert layout is not None
+    which = "one rank, the fullest" if rank is None else f"rank {rank}"
     notes = [
-        f"The bytes and the inputs are those of one rank, the fullest of {layout.ranks:,} "
+        f"The bytes and the inputs are those of {which} of {layout.ranks:,} "
         f"({layout}). params is the whole model's."
     ]
     if layout.uses_fsdp:

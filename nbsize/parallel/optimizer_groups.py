@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from nbsize.introspect import distributed_internals
+from nbsize.introspect import process_groups
 from nbsize.introspect.patching import around_optimizer_steps
+from nbsize.introspect.private_api import ZERO
 from nbsize.parallel.world import FakeWorld
 
 Groups = list[dict[str, Any]]
@@ -46,8 +47,14 @@ def by_mesh(optimizer: Optimizer) -> Groups:
     return groups
 
 
-def fullest_share(world: FakeWorld, optimizer: Optimizer, *, steps_one_at_a_time: bool) -> Groups:
-    """The parameters whose state ``ZeroRedundancyOptimizer`` gives to its fullest rank."""
+def zero_share(
+    world: FakeWorld, optimizer: Optimizer, *, rank: int | None, steps_one_at_a_time: bool
+) -> Groups:
+    """The parameters whose state ``ZeroRedundancyOptimizer`` gives to a rank.
+
+    Without a ``rank``, it is the one that needs the most memory.
+    """
+    ZERO.require()
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     def load(share: Groups) -> int:
@@ -59,7 +66,10 @@ def fullest_share(world: FakeWorld, optimizer: Optimizer, *, steps_one_at_a_time
     # A parameter is never split, so any further ranks would get nothing.
     ranks = min(world.size, sum(len(group["params"]) for group in whole))
     zero = ZeroRedundancyOptimizer(whole, _Stateless, world.group(range(ranks)))
-    share = max(distributed_internals.partition_of(zero), key=load)
+    shares = process_groups.partition_of(zero)
+    if rank is not None and rank >= ranks:
+        return [group | {"params": []} for group in optimizer.param_groups]
+    share = max(shares, key=load) if rank is None else shares[rank]
     pairs = zip(optimizer.param_groups, share, strict=True)
     return [group | {"params": part["params"]} for group, part in pairs]
 

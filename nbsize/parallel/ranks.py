@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import distributed_internals as internals
-from nbsize.introspect import private_api, torch_internals
+from nbsize.introspect import private_api, process_groups, torch_internals
 from nbsize.introspect.modules import override
 from nbsize.libraries import quirks
 from nbsize.options.declared import Options
@@ -24,6 +24,7 @@ from nbsize.parallel.world import FakeWorld
 from nbsize.readers.tree import Node
 from nbsize.records.errors import LayoutError, RuleError, one_line
 from nbsize.records.inventory import Shape
+from nbsize.records.parallelism import Parallelism
 from nbsize.records.schema import abridged
 from nbsize.tracer.kernels.rules import Assume
 from nbsize.twin.copying import Copier
@@ -41,32 +42,44 @@ def _gradient_bytes(model: nn.Module) -> int:
 
 def needs_ranks(options: Options, own_mesh: Shape) -> bool:
     """Inside a running job any step may call a collective, and so must be kept from the others."""
-    return bool(options.parallel or own_mesh or internals.is_job_running())
+    return bool(options.parallel or own_mesh or process_groups.is_job_running())
 
 
 class Ranks:
+    """A fake job for one run, and the rank of it that is traced.
+
+    ``own_mesh`` is the shape of the mesh over which the user has spread the model already, if any.
+    By default ``rank`` is the running job's own, or else 0, which holds the most of an uneven
+    split. Under ZeRO-1 the default is the rank with the most optimizer state.
+    """
+
     def __init__(
-        self, options: Options, hardware: Hardware, own_mesh: Shape, copy: Copier, device_type: str
+        self,
+        options: Options,
+        hardware: Hardware,
+        own_mesh: Shape,
+        copy: Copier,
+        device_type: str,
+        rank: int | None = None,
     ) -> None:
         if not dist.is_available():
             raise LayoutError("parallel needs torch.distributed, which this build of torch lacks.")
         #: Sentences on how the model was spread.
         self.notes: list[str] = []
         self._options, self._copy, self._device = options, copy, torch.device(device_type)
-        if layout := options.parallel:
-            size, rank = layout.ranks, 0
-            if layout.uses_fsdp or layout.tp:
-                importlib.import_module("torch.distributed.fsdp")
-        elif internals.is_job_running():
-            size, rank = dist.get_world_size(), dist.get_rank()
-        else:
-            size, rank = math.prod(own_mesh), 0
-        private_api.require_of_torch(private_api.FOR_RANKS, "to size one rank of a job")
-        if internals.has_fsdp():
-            private_api.require_of_torch(private_api.FOR_SHARDS, "for FSDP and tensor parallelism")
-        self._world = FakeWorld(size, rank, device_type)
+        self._chosen_rank = rank
+        layout = options.parallel
+        if layout and (layout.uses_fsdp or layout.tp):
+            importlib.import_module("torch.distributed.fsdp")
+            private_api.DTENSOR.require()
+            if layout.uses_fsdp:
+                private_api.FSDP.require()
+        self._world = FakeWorld(*_size_and_rank(layout, own_mesh, rank), device_type)
         self._zero_share = functools.partial(
-            optimizer_groups.fullest_share, self._world, steps_one_at_a_time=not hardware.is_gpu
+            optimizer_groups.zero_share,
+            self._world,
+            rank=rank,
+            steps_one_at_a_time=not hardware.family.steps_by_foreach,
         )
         self._models: list[nn.Module] = []
         #: By the identity of each parameter that was replaced: itself, and what took its place.
@@ -96,7 +109,7 @@ class Ranks:
         self._models = list(models.values())
         if layout is None:
             return
-        self.notes += describe_layout(self._options)
+        self.notes += describe_layout(self._options, self._chosen_rank)
         if len(models) > 1:
             self.notes.append(f"The layout applies to each of {abridged(models)}.")
         if not (layout.uses_fsdp or layout.tp):
@@ -129,9 +142,10 @@ class Ranks:
         for node in nodes:
             if isinstance(node.module, nn.SyncBatchNorm):
                 # It keeps what a plain one does, and its own forward insists on a real GPU.
-                override(node.module, forward=internals.as_plain_batch_norm(node.module))
+                plain = functools.partial(nn.BatchNorm1d.forward, node.module)  # type: ignore[arg-type]
+                override(node.module, forward=plain)
         for replica in self._copy.copies_of(DistributedDataParallel):
-            if internals.has_communication_hook(replica):
+            if process_groups.has_communication_hook(replica):
                 assume(OWN_HOOK, _HOOK_COPIES * _gradient_bytes(replica) if training else 0)
             replicas.revive(replica, self._device)
         if self._point_optimizers_at_shards():
@@ -164,6 +178,27 @@ class Ranks:
     def _let_go(self) -> None:
         self._models = []
         self._successors.clear()
+
+
+def _size_and_rank(
+    layout: Parallelism | None, own_mesh: Shape, rank: int | None
+) -> tuple[int, int]:
+    if layout:
+        size, default = layout.ranks, 0
+    elif process_groups.is_job_running():
+        size, default = dist.get_world_size(), dist.get_rank()
+    else:
+        size, default = math.prod(own_mesh), 0
+    if rank is None or rank == default:
+        return size, default
+    if not 0 <= rank < size:
+        raise LayoutError(f"There is no rank {rank} in a job of {size:,} ranks.")
+    if own_mesh:
+        raise LayoutError(
+            f"Rank {rank} cannot be traced: the model is spread already, and has only this "
+            "process's part of the weights."
+        )
+    return size, rank
 
 
 def _parameters_by_place(models: list[nn.Module]) -> dict[tuple[nn.Module, str], torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbsize.introspect import distributed_internals, torch_internals
+from nbsize.introspect import process_groups, torch_internals
 
 
 class _Replica(nn.Module):
@@ -23,7 +23,7 @@ class _Replica(nn.Module):
 
 def replicate(model: nn.Module, group: Any) -> None:
     """From now on a call of ``model`` goes through DDP."""
-    with distributed_internals.without_device_check():
+    with process_groups.without_device_check():
         replica = DistributedDataParallel(_Replica(model), process_group=group, init_sync=False)
     _answer_locally(replica)
 
@@ -36,14 +36,14 @@ def replicate(model: nn.Module, group: Any) -> None:
 
 def revive(replica: DistributedDataParallel, device: torch.device) -> None:
     """Give a copy of the user's DDP buckets of its own."""
-    with distributed_internals.without_device_check():
-        distributed_internals.rebuild_reducer(replica, device)
+    with process_groups.without_device_check():
+        process_groups.rebuild_reducer(replica, device)
     _answer_locally(replica)
 
 
 def _answer_locally(replica: DistributedDataParallel) -> None:
     replica.register_comm_hook(None, _as_it_is)
-    distributed_internals.keep_first_buckets(replica)
+    process_groups.keep_first_buckets(replica)
 
 
 def _as_it_is(state, bucket):  # type: ignore[no-untyped-def]

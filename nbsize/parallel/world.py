@@ -16,16 +16,18 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 
 from nbsize.introspect import distributed_internals as internals
-from nbsize.introspect import torch_internals
+from nbsize.introspect import process_groups, torch_internals
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import DTENSOR, PROCESS_GROUPS
 from nbsize.twin.copying import Copier
 
 
 class FakeWorld:
     def __init__(self, size: int, rank: int, device_type: str) -> None:
+        PROCESS_GROUPS.require()
         self.size, self.rank = size, rank
         self._device_type = device_type
-        self._tables = internals.copy_of_world()
+        self._tables = process_groups.copy_of_world()
         self._groups: dict[tuple[int, ...], Any] = {}
         self._meshes: list[Any] = []
 
@@ -33,18 +35,18 @@ class FakeWorld:
     def joined(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._leave)
-            if internals.is_job_running():
+            if process_groups.is_job_running():
                 # A step can reach the job's real groups in ways that a copy does not follow.
-                for name in internals.group_methods():
+                for name in process_groups.group_methods():
                     stack.enter_context(diverted(dist.ProcessGroup, name, self._call_on_fake))
             self._tables.default_pg = self.group(range(self.size))
             stack.enter_context(
-                internals.world_replaced(functools.partial(_ByThread, self._tables))
+                process_groups.world_replaced(functools.partial(_ByThread, self._tables))
             )
-            stack.enter_context(internals.group_making_diverted(self._new_group))
+            stack.enter_context(process_groups.group_making_diverted(self._new_group))
             stack.enter_context(diverted(device_mesh.DeviceMesh, "__init__", self._init_mesh))
-            stack.enter_context(internals.meshes_unseen())
-            stack.enter_context(internals.reductions_readable())
+            stack.enter_context(process_groups.meshes_unseen())
+            stack.enter_context(process_groups.reductions_readable())
             if internals.dtensor_class() is not None:
                 stack.enter_context(internals.planning_unseen())
             yield
@@ -56,7 +58,9 @@ class FakeWorld:
             position = members.index(self.rank) if self.rank in members else 0
             # The same in every run, since torch's caches may keep a mesh that names it.
             name = f"nbsize:{position}:{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-            self._groups[members] = internals.new_fake_group(self._tables, name, members, position)
+            self._groups[members] = process_groups.new_fake_group(
+                self._tables, name, members, position
+            )
         return self._groups[members]
 
     def mesh(self, sizes: Mapping[str, int]) -> Any:
@@ -68,12 +72,14 @@ class FakeWorld:
         """Have ``copy`` give a twin this world's groups in place of the user's."""
         copy.replace(dist.ProcessGroup, self._group_like)
         copy.replace(device_mesh.DeviceMesh, functools.partial(self._mesh_like, copy))
-        if (dtensor := internals.dtensor_class()) is not None:
+        if (dtensor := internals.dtensor_class()) is None:
+            return
+        copy.replace(
+            dtensor, lambda tensor: copy.later(tensor, internals.rebuilt_dtensor(tensor, copy))
+        )
+        if not DTENSOR.missing:
             copy.replace(
                 internals.spec_class(), lambda spec: dataclasses.replace(spec, mesh=copy(spec.mesh))
-            )
-            copy.replace(
-                dtensor, lambda tensor: copy.later(tensor, internals.rebuilt_dtensor(tensor, copy))
             )
 
     def _group_like(self, group: Any) -> Any:
@@ -87,7 +93,7 @@ class FakeWorld:
                 for dim in range(mesh.ndim)
             ]
         groups = [self.group(ranks) for ranks in lines]
-        return self._adopt(internals.mesh_with_groups(mesh, self._device_type, groups, copy))
+        return self._adopt(process_groups.mesh_with_groups(mesh, self._device_type, groups, copy))
 
     def _call_on_fake(
         self, method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any
@@ -110,15 +116,15 @@ class FakeWorld:
         self._adopt(mesh)
 
     def _adopt(self, mesh: Any) -> Any:
-        internals.set_apart(mesh, f"nbsize:{self.rank}")
+        process_groups.set_apart(mesh, f"nbsize:{self.rank}")
         self._meshes.append(mesh)
         return mesh
 
     def _leave(self) -> None:
         for mesh in self._meshes:
-            internals.drop_groups(mesh)
+            process_groups.drop_groups(mesh)
         for group in self._groups.values():
-            internals.forget_group(group.group_name)
+            process_groups.forget_group(group.group_name)
         self._meshes.clear()
         self._groups.clear()
         self._tables = None

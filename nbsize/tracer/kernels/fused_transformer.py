@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nbsize.introspect.private_api import private_op
 from nbsize.tracer.kernels.packed_batches import PackedBatches, PackedTokens
 from nbsize.tracer.kernels.rules import Rules, TraceAccess
 
@@ -89,7 +90,7 @@ def _attention(args: dict[str, Any], fused: FusedAttention | None) -> tuple[Tens
 def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, mask_type: int) -> Tensor:
     scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5)
     if mask is None:
-        return torch.ops.aten._softmax.out(scores, -1, False, out=scores)  # type: ignore[no-any-return]
+        return private_op("_softmax.out")(scores, -1, False, out=scores)  # type: ignore[no-any-return]
     blocked = mask.bool()
     if mask_type == _PADDING_MASK:
         blocked = blocked[:, None, None]

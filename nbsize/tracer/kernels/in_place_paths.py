@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import HALF, tensors_in
 from nbsize.tracer.kernels.rules import Rules
@@ -71,11 +72,13 @@ def _values_only(
 
 
 _WITHOUT_VECTORS: dict[str, Callable[..., Tensor]] = {
-    "linalg_svdvals": lambda matrices, **driver: aten._linalg_svd(matrices, False, False, **driver)[
-        1
+    "linalg_svdvals": lambda matrices, **driver: private_op("_linalg_svd")(
+        matrices, False, False, **driver
+    )[1],
+    "linalg_eigvalsh": lambda matrices, half="L": private_op("_linalg_eigh")(matrices, half, False)[
+        0
     ],
-    "linalg_eigvalsh": lambda matrices, half="L": aten._linalg_eigh(matrices, half, False)[0],
-    "linalg_eigvals": lambda matrices: aten._linalg_eigvals(matrices),
+    "linalg_eigvals": lambda matrices: private_op("_linalg_eigvals")(matrices),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbsize.introspect import torch_internals
+from nbsize.introspect import kernel_choice, torch_internals
 from nbsize.introspect.tensors import tensors_in
 from nbsize.introspect.torch_internals import Op
 
@@ -39,7 +39,7 @@ _MOST_OPS = 100
 
 def building_kernel(op: Op) -> Callable[..., Any] | None:
     is_listed = op.overloadpacket.__name__ in _BUILT_OF_OTHERS and op.namespace == "aten"
-    return torch_internals.kernel_for_every_device(op) if is_listed else None
+    return kernel_choice.kernel_for_every_device(op) if is_listed else None
 
 
 class _SeenEnough(Exception):
@@ -86,6 +86,6 @@ def inner_scratch(
     kwargs: dict[str, Any],
 ) -> int:
     meter = _InnerMeter(size, tensors_in([args, kwargs]))
-    with torch_internals.with_dispatch(), meter, contextlib.suppress(_SeenEnough):
+    with kernel_choice.with_dispatch(), meter, contextlib.suppress(_SeenEnough):
         kernel(*args, **kwargs)
     return max(0, meter.peak - sum(storage.nbytes() for storage in _storages(result).values()))

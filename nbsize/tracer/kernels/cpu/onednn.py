@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbsize.introspect import torch_internals
+from nbsize.introspect import kernel_choice, torch_internals
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import HALF, logical_bytes, tensors_in
 from nbsize.introspect.torch_internals import Op
@@ -76,7 +76,7 @@ def _uses_amx() -> bool:
 
 def _convolves_with_onednn(args: dict[str, Any]) -> bool:
     try:
-        return torch_internals.convolves_with_onednn(args)
+        return kernel_choice.convolves_with_onednn(args)
     except RuntimeError as error:
         # Before it chooses a kernel, torch checks the shapes more strictly than on meta tensors.
         raise InvalidCall(str(error)) from error

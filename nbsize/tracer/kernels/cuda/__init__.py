@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect.capturable import capturable_on_cpu
+from nbsize.introspect.kernel_choice import capturable_on_cpu
+from nbsize.introspect.private_api import GPU
 from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import (
@@ -37,6 +38,7 @@ _ESTIMATES = {
 
 
 def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
+    GPU.require()
     autocast = Autocast(hardware)
     fused = attention.Attention(hardware, assume)
     choices = {

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.patching import do_nothing
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.tracer.kernels.cuda.attention_choice import (
     CUDNN,
@@ -19,8 +20,6 @@ from nbsize.tracer.kernels.cuda.attention_choice import (
     choose_kernel,
 )
 from nbsize.tracer.kernels.rules import Assume, InvalidCall
-
-aten = torch.ops.aten
 
 _ALIGNMENT = 8
 _NAMES = {FLASH: "Flash attention", EFFICIENT: "Memory-efficient attention", CUDNN: "cuDNN"}
@@ -59,7 +58,7 @@ class Attention:
             output = _FUSED[kernel](call)
             return output if output.dim() == query.dim() else output.squeeze(0)
         mask = _additive(mask, query)
-        return aten._scaled_dot_product_attention_math(
+        return private_op("_scaled_dot_product_attention_math")(
             query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
 
@@ -86,7 +85,7 @@ class Attention:
 def _flash(call: AttentionCall) -> Tensor:
     size = call.query.shape[-1]
     padded = map(_aligned, call.operands)
-    output: Tensor = aten._scaled_dot_product_flash_attention(
+    output: Tensor = private_op("_scaled_dot_product_flash_attention")(
         *padded, call.dropout, call.is_causal
     )[0]
     return output if output.shape[-1] == size else output[..., :size]
@@ -98,7 +97,7 @@ def _efficient(call: AttentionCall) -> Tensor:
         if any(stride % _ALIGNMENT for stride in mask.stride()[:-1]):
             mask = _aligned(mask)[..., : mask.shape[-1]]
         mask = mask.expand(*call.query.shape[:3], call.key.shape[2])
-    output: Tensor = aten._scaled_dot_product_efficient_attention(
+    output: Tensor = private_op("_scaled_dot_product_efficient_attention")(
         *call.operands, mask, call.needs_backward, call.dropout, call.is_causal
     )[0]
     return output
@@ -109,7 +108,7 @@ def _cudnn(call: AttentionCall) -> Tensor:
     if mask is not None:
         # Only to refuse a mask of the wrong shape, which the meta kernel never looks at.
         mask.expand(*call.query.shape[:3], call.key.shape[2])
-    output: Tensor = aten._scaled_dot_product_cudnn_attention(
+    output: Tensor = private_op("_scaled_dot_product_cudnn_attention")(
         *call.operands, mask, call.needs_backward, call.dropout, call.is_causal
     )[0]
     return output

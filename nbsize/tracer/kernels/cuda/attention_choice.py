@@ -14,7 +14,7 @@ from torch.backends import cuda as switches
 from torch.nn.attention import SDPBackend
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect import torch_internals
+from nbsize.introspect import kernel_choice
 from nbsize.introspect.tensors import HALF, dtype_name
 from nbsize.tracer.kernels.cuda.features import is_strictly_deterministic
 
@@ -93,7 +93,7 @@ def choose_kernel(
 def _order(hardware: Hardware) -> list[SDPBackend]:
     """torch moves cuDNN to the front only once it has seen such a card, so that is done here."""
     assert hardware.capability is not None
-    order = [kernel for kernel in torch_internals.attention_priority() if kernel in _IS_ENABLED]
+    order = [kernel for kernel in kernel_choice.attention_priority() if kernel in _IS_ENABLED]
     prefers_cudnn = (
         _MAY_PREFER_CUDNN
         and hardware.capability[0] in (9, 10)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect import torch_internals
+from nbsize.introspect import kernel_choice, torch_internals
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import GPU
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.tracer.kernels.cuda import recurrent
 from nbsize.tracer.kernels.cuda.features import uses_cudnn
@@ -19,7 +20,8 @@ from nbsize.tracer.kernels.rules import Rules
 
 def _names(text: str) -> frozenset[str]:
     """Those that the installed torch casts: it came to some, such as ``rms_norm``, only lately."""
-    return frozenset(text.split()).intersection(torch_internals.ops_with_kernel("AutocastCUDA"))
+    cast_by_torch = [] if GPU.missing else kernel_choice.ops_with_kernel("AutocastCUDA")
+    return frozenset(text.split()).intersection(cast_by_torch)
 
 
 LOWER_PRECISION = _names("""
@@ -80,7 +82,7 @@ class Autocast:
         """Interceptors that autocast, and then choose a kernel as ``choices`` do."""
         names = {*LOWER_PRECISION, *FLOAT32, *FLOAT32_RESULT, *WIDEST, *choices}
         # The CPU's own lists must not apply, so their ops are intercepted as well.
-        names.update(torch_internals.ops_with_kernel("AutocastCPU"))
+        names.update(kernel_choice.ops_with_kernel("AutocastCPU"))
         return {name: functools.partial(self._call, name, choices.get(name)) for name in names}
 
     def _call(

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbsize.introspect.private_api import private_op
 from nbsize.tracer.kernels.rules import Assume
-
-aten = torch.ops.aten
 
 COMPILED = (
     "flex_attention is sized as fused attention, which it is only under torch.compile. "
@@ -25,8 +24,8 @@ def flex_attention(
         operands = [item.to(torch.get_autocast_dtype("cpu")) for item in operands]
     with torch.autocast("cpu", enabled=False):
         if query.shape[-1] == value.shape[-1]:
-            results = aten._scaled_dot_product_flash_attention(*operands)
+            results = private_op("_scaled_dot_product_flash_attention")(*operands)
         else:
-            results = aten._scaled_dot_product_efficient_attention(*operands, None, True)
+            results = private_op("_scaled_dot_product_efficient_attention")(*operands, None, True)
     row_sums = results[1][..., : query.shape[2]]
     return results[0], row_sums, row_sums

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
@@ -62,7 +63,7 @@ def _recurrent(
     units = (hidden if memory is None else memory).shape[-1]
     # cuDNN goes by the module's mode, and torch's own cells by whether there is a backward.
     is_training = named["train"] if uses_cudnn(tokens.dtype, hardware) else torch.is_grad_enabled()
-    output, hidden, memory, *_ = torch.ops.aten._cudnn_rnn(
+    output, hidden, memory, *_ = private_op("_cudnn_rnn")(
         tokens,
         weights,
         weight_stride0=len(weights) // len(hidden),

@@ -5,15 +5,13 @@ Backward keeps both products and the kernel's workspace, which is more than the 
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
-
-aten = torch.ops.aten
 
 _LSTM_GATES, _GRU_GATES = 4, 3
 #: Values for each unit. The LSTM's workspace has its gates.
@@ -25,13 +23,13 @@ def _lstm_cell(
 ) -> tuple[Tensor, Tensor]:
     hidden, memory = states
     gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
-    hidden, memory, _ = aten._thnn_fused_lstm_cell(*gates, memory, *weights[2:])
+    hidden, memory, _ = private_op("_thnn_fused_lstm_cell")(*gates, memory, *weights[2:])
     return hidden, memory
 
 
 def _gru_cell(proceed: Redispatch, tokens: Tensor, hidden: Tensor, *weights: Tensor) -> Any:
     gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
-    return aten._thnn_fused_gru_cell(*gates, hidden, *weights[2:])[0]
+    return private_op("_thnn_fused_gru_cell")(*gates, hidden, *weights[2:])[0]
 
 
 def _fused_lstm(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nbsize.hardware.device import Hardware
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
@@ -107,8 +108,8 @@ def _layer_norm_backward(hardware: Hardware, result: Any, args: dict[str, Any]) 
 
 INTERCEPTORS: Rules = {
     "dropout": _dropout,
-    "softmax.int": functools.partial(_softmax, torch.ops.aten._softmax.default),
-    "log_softmax.int": functools.partial(_softmax, torch.ops.aten._log_softmax.default),
+    "softmax.int": functools.partial(_softmax, private_op("_softmax.default")),
+    "log_softmax.int": functools.partial(_softmax, private_op("_log_softmax.default")),
     "rms_norm": _rms_norm,
 }
 _SCRATCH: Rules = {
