@@ -16,7 +16,7 @@ from nbsize.libraries.transformers import config_inputs
 def examples(
     model: nn.Module, batch_size: int | None, batch_dim: int, dtype: torch.dtype
 ) -> Iterator[Example]:
-    """Likeliest first."""
+    """The inputs to try, likeliest first."""
     batch = batch_size or 1
     yield from lightning.examples(model, batch_size, batch_dim)
     yield from sentence_transformers.examples(model, batch)
@@ -42,6 +42,6 @@ def main_input_name(model: nn.Module) -> str:
 
 
 def while_readable(found: Iterator[Example]) -> Iterator[Example]:
-    """A config that breaks its library's conventions declares nothing."""
+    """Stops quietly if a config breaks its library's conventions, so that a guess is tried."""
     with suppress(AttributeError, LookupError, TypeError):
         yield from found

@@ -57,7 +57,7 @@ class Repository:
         self.failure: Exception | None = None
 
     def fetch(self, file: str) -> Path | None:
-        """None where there is no such file, or where ``failure`` has kept it from being had."""
+        """None if there is no such file, or if the hub failed, which sets ``failure``."""
         client = require("huggingface_hub", f"Reading {self.address}")
         try:
             # The client's parts are imported when they are first looked up.

@@ -1,16 +1,19 @@
-"""The optimizers that can be asked for by name."""
+"""The optimizers that can be named: torch's, bitsandbytes' and those of transformers' Trainer."""
 
+import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn, optim
 
 from nbsize.libraries.bitsandbytes import optimizer_names as bitsandbytes
-from nbsize.libraries.transformers import trainer_optimizers
+from nbsize.libraries.extras import require
 from nbsize.libraries.transformers.pretrained import pretrained_parts
-from nbsize.records.errors import unknown_choice
+from nbsize.records.errors import one_line, unknown_choice
 
 TRAINERS_ADAFACTOR = (
     "\"adafactor\" is transformers' Adafactor, as under Trainer. For torch's, which takes less "
@@ -26,6 +29,19 @@ _ADAFACTOR_BYTES_PER_ELEMENT = 16
 #: Takes a sentence for the notes, and the bytes that it could add to the peak.
 Assume = Callable[[str, float], None]
 _Build = Callable[[nn.Module, list[nn.Parameter], Assume], optim.Optimizer]
+
+#: By a word in its name, why an optimizer takes more than a name, and what to pass instead.
+_NEED_MORE = {
+    "layerwise": (
+        "it needs optim_target_modules, and steps during backward. Create Trainer's optimizer "
+        'without "_layerwise", which takes more memory, and pass that'
+    ),
+    "lomo": "it runs backward itself. Pass step=, with a step that calls its fused_backward()",
+    **dict.fromkeys(
+        ("galore", "apollo"),
+        "its state depends on optim_target_modules. Pass optimizer=trainer.create_optimizer()",
+    ),
+}
 
 
 class ForModel:
@@ -70,17 +86,17 @@ def named(name: str) -> Any:
     if key in bitsandbytes.NAMES:
         cls = bitsandbytes.optimizer_class(key)
         return ForModel(cls.__name__, functools.partial(_from_bitsandbytes, cls))
-    if key not in (trainers := trainer_optimizers.names()):
+    if key not in (trainers := _trainer_names()):
         raise unknown_choice("optimizer", key, sorted({*_torchs(), *bitsandbytes.NAMES, *trainers}))
-    factory = trainer_optimizers.factory(key)
+    factory = _trainer_factory(key)
     return functools.update_wrapper(factory, factory.func, ["__name__"], [])
 
 
 def _adafactor(model: nn.Module, parameters: list[nn.Parameter], assume: Assume) -> Any:
-    """torch and Trainer each have one of this name."""
+    """torch and transformers each have an Adafactor, so the model decides which is meant."""
     if pretrained_parts(model):
         assume(TRAINERS_ADAFACTOR, 0)
-        return trainer_optimizers.factory("adafactor")(parameters)
+        return _trainer_factory("adafactor")(parameters)
     largest = max(parameter.numel() for parameter in parameters)
     assume(TORCHS_ADAFACTOR, _ADAFACTOR_BYTES_PER_ELEMENT * largest)
     return optim.Adafactor(parameters)
@@ -100,5 +116,35 @@ def paged_state(optimizer: optim.Optimizer) -> list[torch.Tensor]:
 
 
 def gpu_caveat(optimizer: optim.Optimizer) -> str | None:
-    """What is to be said of a GPU's figure if this optimizer is in it."""
+    """The note that a GPU's figures need with this optimizer, if any."""
     return bitsandbytes.PAGED if bitsandbytes.is_paged(optimizer) else None
+
+
+def _trainer_names() -> list[str]:
+    """The values of ``TrainingArguments.optim``. There are none without transformers."""
+    if importlib.util.find_spec("transformers") is None:
+        return []
+    return [item.value for item in _arguments_module().OptimizerNames]
+
+
+def _trainer_factory(name: str) -> "functools.partial[Any]":
+    """Trainer's class for this name, with the settings that Trainer gives it by default."""
+    for word, why in _NEED_MORE.items():
+        if word in name:
+            raise ValueError(f"optimizer={name!r} cannot be sized from its name alone: {why}.")
+    module = _arguments_module()
+    # Real TrainingArguments would set up accelerate and choose a device, for the whole process.
+    defaults = {field.name: field.default for field in dataclasses.fields(module.TrainingArguments)}
+    arguments = SimpleNamespace(**defaults | {"optim": module.OptimizerNames(name)})
+    trainer = require("transformers", f"optimizer={name!r}").Trainer
+    try:
+        cls, settings = trainer.get_optimizer_cls_and_kwargs(arguments)
+    except (ImportError, ValueError) as error:
+        raise ImportError(
+            f"optimizer={name!r} needs a package that is missing. {one_line(error)}"
+        ) from error
+    return functools.partial(cls, **settings)
+
+
+def _arguments_module() -> Any:
+    return require("transformers.training_args", "Trainer's names for optimizers")

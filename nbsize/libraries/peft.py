@@ -13,8 +13,7 @@ from nbsize.introspect.tensors import HALF
 from nbsize.introspect.user_code import methods_of
 from nbsize.libraries.extras import require
 from nbsize.libraries.linear_layers import last_layer, linear_layers, read_directly
-from nbsize.libraries.transformers import switches
-from nbsize.libraries.transformers.pretrained import pretrained_parts
+from nbsize.libraries.transformers.pretrained import has_checkpointing_on, pretrained_parts
 from nbsize.records.errors import one_line
 
 #: For these PEFT trains the head, which it knows by name.
@@ -55,7 +54,10 @@ def needs_wrapper(config: Any) -> bool:
 
 
 def config_for(model: nn.Module, rank: int) -> tuple[Any, list[str], list[str]]:
-    """A config for all linear layers, less the heads and the unfit ones, which it names too."""
+    """A LoRA config for the linear layers, and the names of two kinds that it leaves out.
+
+    Those are the output heads, and the layers whose weight another module reads directly.
+    """
     layers, parts = linear_layers(model), pretrained_parts(model)
     outputs = {part.get_output_embeddings() for part in parts} - {None} or {last_layer(model)}
     heads = [name for name, layer in layers.items() if layer in outputs]
@@ -85,7 +87,7 @@ def trained_whole(model: nn.Module, config: Any) -> set[nn.Module]:
 
 
 def prepare_quantized(model: nn.Module) -> bool:
-    """The step of the QLoRA recipe that widens what is not quantized. False if it does not apply.
+    """The step of the QLoRA recipe that casts the rest to float32. False if it does not apply.
 
     It is meant for transformers' models, and would break the half buffers of others.
     """
@@ -106,7 +108,7 @@ def add_adapters(model: nn.Module, config: Any) -> None:
     # A saved adapter is marked as frozen.
     config.inference_mode = False
     if isinstance(getattr(config, "init_lora_weights", None), str):
-        # The others compute their first values from weights or data, and hold the same memory.
+        # Initializers such as PiSSA need real weights or data, and end with the same memory.
         config.init_lora_weights = True
     modes = {module: module.training for module in nn.Module.modules(model)}
     peft = require("peft", "lora=")
@@ -122,7 +124,7 @@ def add_adapters(model: nn.Module, config: Any) -> None:
 def _keep_graph_whole(model: nn.Module) -> None:
     """A reentrant checkpoint whose inputs need no gradient gives the adapters inside it none."""
     for part in pretrained_parts(model):
-        if switches.is_on(part):
+        if has_checkpointing_on(part):
             part.enable_input_require_grads()
     modules = list(nn.Module.modules(model))
     if any(map(_names_checkpoint, set(map(type, modules)))):

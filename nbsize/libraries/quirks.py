@@ -1,4 +1,4 @@
-"""What a trace must know of other libraries, gathered so that it need not name them."""
+"""Workarounds for other libraries, gathered here so that the tracer need not name them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,14 +9,14 @@ from torch import nn
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.tensors import SCALAR_TYPES, Members, members, tensors_in
-from nbsize.libraries import accelerate, deepspeed, diffusers, hub_kernels, timm
+from nbsize.libraries import hub_kernels
 from nbsize.libraries.bitsandbytes import kernel_rules as bitsandbytes_rules
 from nbsize.libraries.bitsandbytes import optimizer_names as bitsandbytes_optimizers
 from nbsize.libraries.bitsandbytes import parameters as bitsandbytes_parameters
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.libraries.lightning import stand_in_trainer
 from nbsize.libraries.quantization import brevitas, quanto
-from nbsize.libraries.transformers import decoder_cache, flash_package, switches
+from nbsize.libraries.transformers import decoder_cache, flash_package, pretrained
 
 _Rules = dict[str, Callable[..., Any]]
 
@@ -27,8 +27,8 @@ CPU_SCRATCH: _Rules = {**bitsandbytes_rules.CPU_SCRATCH, **quanto.CPU_SCRATCH}
 CUDA_SCRATCH: _Rules = {**bitsandbytes_rules.CUDA_SCRATCH}
 CPU_BOUNDS = {**bitsandbytes_rules.CPU_BOUNDS}
 CUDA_BOUNDS = {**bitsandbytes_rules.BOUNDS}
-#: Packages that are told the truth, that a twin is on the CPU. Their GPU branches call compiled
-#: code with raw addresses, or keep the device in a state of their own.
+#: Packages that see a twin as being on the CPU, even in a trace for a GPU. Their GPU code calls
+#: compiled kernels with raw addresses, or keeps its own record of the device.
 TOLD_OF_NO_GPU = frozenset({"bitsandbytes", "keras", "optimum", "torchao", "triton"})
 
 
@@ -59,7 +59,7 @@ def gpu_kernels(
     hardware: Hardware,
     assume: Callable[[str], None],
 ) -> Iterator[None]:
-    """A context with stand-ins for the compiled kernels that these layers would call on a GPU."""
+    """A context that replaces the compiled kernels that these layers would call on a GPU."""
     layers = list(layers)
     if any(map(hub_kernels.can_replace, layers)):
         assume(hub_kernels.NOT_SIZED)
@@ -71,24 +71,18 @@ def gpu_kernels(
         yield
 
 
-def is_offloaded(module: nn.Module) -> bool:
-    """Whether hooks fetch this layer's weights for each call."""
-    return accelerate.is_offloaded(module)
-
-
-def is_partitioned(parameter: torch.Tensor) -> bool:
-    """Whether an empty parameter stands for one that is spread over several processes."""
-    return deepspeed.is_partitioned(parameter)
-
-
 def checkpointing_switch(module: nn.Module) -> Callable[[], object] | None:
-    """The method with which a model turns its own checkpointing on, if it has one."""
-    found = (library.checkpointing_switch(module) for library in (switches, diffusers, timm))
+    """The method that turns on the checkpointing of a transformers, diffusers or timm model."""
+    names = [pretrained.checkpointing_switch_name(module)]
+    if getattr(module, "_supports_gradient_checkpointing", True):
+        names.append("enable_gradient_checkpointing")
+    names.append("set_grad_checkpointing")
+    found = (getattr(module, name) for name in names if name and hasattr(type(module), name))
     return next(filter(callable, found), None)
 
 
 def prepare_recomputation(module: nn.Module) -> None:
-    """Recomputing a block would append to a decoder's cache a second time."""
+    """Turns the KV cache off, since recomputing a block would append to it a second time."""
     decoder_cache.switch_off(module)
 
 

@@ -1,6 +1,6 @@
-"""timm: the input size in a model's ``pretrained_cfg``, and its switch for checkpointing."""
+"""timm: the input size in a model's ``pretrained_cfg``."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -20,16 +20,5 @@ def examples(model: nn.Module, batch: int, dtype: torch.dtype) -> Iterator[Examp
     if stem is not None:
         shapes.append((stem.in_channels, *(built_for if isinstance(built_for, tuple) else plane)))
     for shape in dict.fromkeys(reversed(shapes)):
-        yield Example(
-            (InputSpec((batch, *shape), dtype),),
-            {},
-            {},
-            "from pretrained_cfg",
-            batch,
-            size_is_declared=True,
-        )
-
-
-def checkpointing_switch(module: nn.Module) -> Callable[[], object] | None:
-    has_switch = hasattr(type(module), "set_grad_checkpointing")
-    return module.set_grad_checkpointing if has_switch else None  # type: ignore[return-value]
+        image = InputSpec((batch, *shape), dtype)
+        yield Example((image,), {}, {}, "from pretrained_cfg", batch, size_is_declared=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nbsize.hardware.allocator_settings import AllocatorSettings, parse_settings
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import Hardware
-from nbsize.options import library_configs, parsers
+from nbsize.options import parsers
 from nbsize.options.option import Control, Flag, Option, declare
 from nbsize.options.parsers import describe_value
 from nbsize.records.errors import suggestion
@@ -118,24 +118,24 @@ class Options:
         'Literal["nf4", "fp4", "int8"] | Mapping[str, Any] | object',
         "Size the model as if transformers had loaded its linear layers with bitsandbytes. Pass "
         '`"nf4"`, `"fp4"` or `"int8"`, or a `BitsAndBytesConfig` or its dict.',
-        parse=library_configs.quantize,
+        parse=parsers.quantize,
         flag=Flag("quantize the linear layers as bitsandbytes does: nf4, fp4 or int8", "NAME"),
         control=Control(
             "choice",
             "Quantize",
             "Load the linear layers as bitsandbytes would. Training then needs LoRA.",
-            library_configs.SCHEMES,
+            parsers.SCHEMES,
             unset="off",
             takes_objects=True,
             is_folded=True,
         ),
-        note=library_configs.describe_quantize,
+        note=parsers.describe_quantize,
     )
     lora: Any = declare(
         "int | Mapping[str, Any] | object",
         "Train LoRA adapters and freeze the rest of the model. Pass a rank, which adapts every "
         "linear layer except the output head, or a PEFT config or its dict.",
-        parse=library_configs.lora,
+        parse=parsers.lora,
         flag=Flag("train LoRA adapters of this rank, and freeze the rest", "RANK", int),
         control=Control(
             "choice",
@@ -146,7 +146,7 @@ class Options:
             takes_objects=True,
             is_folded=True,
         ),
-        note=library_configs.describe_lora,
+        note=parsers.describe_lora,
     )
     optimizer: Any = declare(
         "str | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def writable_target(path: str | os.PathLike[str]) -> Path:
-    """The file that ``path`` leads to. Raises unless it is in a folder, and is none itself."""
+    """The file that ``path`` leads to. Raises if it is a folder, or its folder is missing."""
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")

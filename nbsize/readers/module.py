@@ -1,5 +1,6 @@
 """The inventory of a torch module, taken without running or changing it."""
 
+import math
 from collections import UserDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from nbsize.introspect import torch_internals
+from nbsize.introspect import distributed_internals, torch_internals
+from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.tensors import (
     container_items,
     dtype_name,
@@ -18,13 +20,12 @@ from nbsize.introspect.tensors import (
     stored_parts,
 )
 from nbsize.libraries.quantization.readers import read_quantization
-from nbsize.libraries.quantization.reading import Evaluate, Layer, Opaque, Reading
-from nbsize.readers.absent_weights import note_absent_weights
-from nbsize.readers.own_layout import note_own_layout
+from nbsize.libraries.quantization.reading import Evaluate, Layer, Opaque, Reading, declared_shape
 from nbsize.readers.packing import QuantizedLayer, add_packing
 from nbsize.readers.sharing import Claim, share_out, whole_claim
 from nbsize.readers.tree import Node
 from nbsize.records.inventory import Inventory, LayerRecord, Role, Shape, TensorRecord
+from nbsize.records.schema import abridged
 from nbsize.records.tensor_names import main_tensor
 
 LAZY_REASON = "Lazy layers have no size before their first call. Pass an example input."
@@ -70,8 +71,8 @@ def read_layers(nodes: list[Node], evaluate: Evaluate | None = None) -> Inventor
             inventory.has_lazy_layers = True
             inventory.reasons["lazy"] = LAZY_REASON
     add_packing(inventory, quantized)
-    note_absent_weights(inventory, nodes)
-    note_own_layout(inventory, nodes)
+    _note_absent_weights(inventory, nodes)
+    _note_own_layout(inventory, nodes)
     return inventory
 
 
@@ -247,3 +248,89 @@ def _shape_of(word: str, entries: list[_Entry]) -> Shape | None:
     }
     name = main_tensor(word, tensors)
     return None if name is None or is_lazy(tensors[name]) else tuple(tensors[name].shape)
+
+
+def _note_absent_weights(inventory: Inventory, nodes: list[Node]) -> None:
+    """Looks for weights that DeepSpeed, FSDP1 or accelerate has taken out of their layers.
+
+    That library decides what such a model holds as it runs, so the model is not traced.
+    """
+    emptied, offloaded = [], []
+    for node, layer in zip(nodes, inventory.layers, strict=True):
+        if not layer.tensors:
+            continue
+        if _is_offloaded(node.module):
+            offloaded.append(node.name)
+        if all(record.nbytes for record in layer.tensors):
+            continue
+        own = torch_internals.own_parameters(node.module)
+        names = {name for name, parameter in own if _is_emptied(node, name, parameter)}
+        for record in layer.tensors:
+            if record.name in names:
+                record.nbytes = record.params = record.trainable_params = None
+        if names:
+            emptied.append(node.name)
+    if emptied:
+        inventory.reasons["weights"] = inventory.why_untraceable = (
+            f"The parameters of {abridged(emptied)} have been emptied or partitioned, "
+            "as DeepSpeed and FSDP do. Size the model before it is wrapped. If it is too large, "
+            "build it on the meta device."
+        )
+    elif any(descends_from(node.module, "torch", "FullyShardedDataParallel") for node in nodes):
+        inventory.why_untraceable = (
+            'FSDP1 is not modelled. Size the model before it is wrapped, with parallel="fsdp=8".'
+        )
+    elif offloaded:
+        inventory.why_untraceable = (
+            f"accelerate's hooks load the weights of {abridged(offloaded)} for each call, and that "
+            "offloading is not modelled. To size the model without it, build it on the meta device."
+        )
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate's hooks bring this layer's weights to the device for each call."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(item, "offload", False) for item in getattr(hook, "hooks", [hook]))
+
+
+def _is_emptied(node: Node, name: str, parameter: torch.Tensor) -> bool:
+    is_plain = not torch_internals.overrides_dispatch(type(parameter))
+    if is_lazy(parameter) or not is_plain or parameter.layout != torch.strided:
+        return False
+    if parameter.numel():
+        return not parameter.is_nested and parameter.untyped_storage().nbytes() == 0
+    # DeepSpeed's ZeRO-3 leaves each parameter empty, and keeps one rank's part of it aside.
+    if any(hasattr(parameter, name) for name in ("ds_id", "ds_numel", "ds_shape")):
+        return True
+    declared = declared_shape(node.module) if name == "weight" else None
+    # A kernel's shape has at least three dimensions, even where one of them is 0.
+    lost_its_shape = parameter.dim() == 1 and hasattr(node.module, "kernel_size")
+    return bool(declared and math.prod(declared)) or (name == "weight" and lost_its_shape)
+
+
+def _note_own_layout(inventory: Inventory, nodes: list[Node]) -> None:
+    """Records how DDP, FSDP2 or DTensor has already spread the model over ranks."""
+    kinds: dict[str, None] = {}
+    shapes = []
+    has_dtensors = distributed_internals.dtensor_class() is not None
+    for module in (node.module for node in nodes):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            kinds["DDP"] = None
+            group: Any = module.process_group
+            shapes.append((group.size(),))
+        elif has_dtensors:
+            if distributed_internals.is_fully_sharded(module):
+                kinds["FSDP2"] = None
+            own: list[Any] = [item for _, item in torch_internals.own_parameters(module)]
+            shapes += [
+                tuple(item.device_mesh.shape)
+                for item in own
+                if distributed_internals.is_dtensor(item)
+            ]
+    if shapes or kinds:
+        inventory.mesh_shape = max(shapes, key=math.prod, default=(1,))
+        inventory.assumptions.append(
+            f"The model is spread over {math.prod(inventory.mesh_shape):,} ranks by "
+            f"{' and '.join(kinds) or 'DTensor'}. The bytes and the inputs are this rank's, and "
+            "params is the whole model's."
+        )

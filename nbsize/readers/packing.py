@@ -1,4 +1,4 @@
-"""Turns readings into packed sizes, once it is known which layer owns what."""
+"""Works out the packed size of each quantized layer, counting shared weights and scales once."""
 
 from collections import defaultdict
 from collections.abc import Hashable

@@ -1,5 +1,6 @@
-"""Which of a model's modules are layers, and what they are called."""
+"""Which of a model's modules are layers, what they are called, and which blocks repeat."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -7,10 +8,14 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.modules import ForeignLayer
+from nbsize.libraries import peft
 from nbsize.libraries.quantization.readers import is_internal
 from nbsize.records.inventory import child_path
 from nbsize.records.limits import MAX_LAYERS, MAX_NESTING, LimitError
 from nbsize.records.schema import ROOT
+
+LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +24,7 @@ class Node:
     module: nn.Module
     parent: str | None
     depth: int
-    #: The quantizers that serve it and the modules inside them, by relative path. None is a layer.
+    #: Its quantizers and the modules inside them, by relative path. They get no rows of their own.
     internals: dict[str, nn.Module] = field(default_factory=dict)
 
 
@@ -72,3 +77,42 @@ def owned_parameters(nodes: list[Node]) -> Iterator[tuple[str, torch.Tensor]]:
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield layer, parameter
+
+
+def repeated_blocks(nodes: list[Node]) -> set[str]:
+    """The blocks that people checkpoint and shard, such as a transformer's layers.
+
+    A block has children, is an item of a list or a Sequential, and is not the only one of its type.
+    """
+    children: dict[str | None, list[Node]] = defaultdict(list)
+    for node in nodes:
+        children[node.parent].append(node)
+    listed = [
+        child
+        for node in nodes
+        if isinstance(node.module, (nn.Sequential, ForeignLayer, *LISTS))
+        for child in children[node.name]
+        if children[child.name] and not isinstance(child.module, LISTS)
+        if not peft.is_adapted(child.module)
+    ]
+    counts = Counter(type(node.module) for node in listed)
+    blocks = {node.name for node in listed if counts[type(node.module)] > 1}
+    # A plain Sequential of blocks is a stage, and the blocks are what people checkpoint.
+    return blocks - {
+        node.name
+        for node in listed
+        if type(node.module) is nn.Sequential
+        and any(child.name in blocks for child in children[node.name])
+    }
+
+
+def outermost(nodes: list[Node], chosen: set[str]) -> list[Node]:
+    covered: set[str | None] = set()
+    found = []
+    for node in nodes:
+        if node.parent in covered:
+            covered.add(node.name)
+        elif node.name in chosen:
+            covered.add(node.name)
+            found.append(node)
+    return found

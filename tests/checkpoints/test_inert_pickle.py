@@ -32,7 +32,7 @@ def test_pickles_in_a_row_are_read_whole(protocol):
         (b"\x80\x04\x8e" + struct.pack("<Q", 2**40) + b"ab.", "an item of 1,099,511,627,785 bytes"),
         (b"\x80\x04\x95" + struct.pack("<Q", 2**20) + b"].", "before its last frame"),
         (b"\x80\x04\x95" + struct.pack("<Q", 3) + b"]Jar" + FAR + b".", "wrong length"),
-        (b"\x80\x02\x82\x01.", "no opcode"),
+        (b"\x80\x02\x82\x01.", "not an opcode"),
         (b"\x80\x02cos\nsys", "has no end"),
     ],
 )

@@ -219,7 +219,7 @@ def test_measure(scheme, without_native_bfloat16):
         ({"quantize": {}}, "neither"),
         ({"lora": 0}, "at least 1"),
         ({"lora": True}, "must be a rank"),
-        ({"lora": {"rank": 4}}, "no valid PEFT config"),
+        ({"lora": {"rank": 4}}, "not a valid PEFT config"),
         ({"lora": {"target_modules": ["absent"]}}, "not found"),
         ({"lora": {"peft_type": "PROMPT_TUNING", "task_type": "CAUSAL_LM"}}, "get_peft_model"),
     ],

@@ -16,7 +16,7 @@ from nbsize.records.inventory import Role, Shape
 
 NOT_MOVED = (
     "bitsandbytes quantizes a layer when it is moved to a device. Layers that have not been "
-    "moved are run as if they had."
+    "moved yet are sized as if they had."
 )
 
 NO_OUTLIERS = "bitsandbytes' 8-bit layers are run as if no activation were an outlier."

@@ -52,9 +52,9 @@ class _Trainer:
         return self.global_step
 
     def __getattr__(self, name: str) -> Any:
-        """Such as the data module, where the user's module has been given a trainer."""
+        """Other attributes, such as the data module, come from the real trainer if there is one."""
         if vars(self).get("real") is None:
-            raise AttributeError(f"nbsize's stand-in for Lightning's trainer has no {name}.")
+            raise AttributeError(f"nbsize's placeholder for Lightning's trainer has no {name}.")
         return getattr(self.real, name)
 
 

@@ -13,7 +13,7 @@ from nbsize.records.errors import one_line
 from nbsize.records.units import packed_bytes
 
 #: What an accumulator-aware quantizer is told of its input. It changes values, never sizes.
-_STAND_IN_INPUT_BITS = 8.0
+_PLACEHOLDER_INPUT_BITS = 8.0
 
 
 def is_quantizer(module: nn.Module) -> bool:
@@ -70,7 +70,7 @@ def _read_tensor(
     if scale_is_derived:
         result = proxy.tensor_quant(tensor, tensor.new_ones(1))
     elif getattr(proxy, "requires_quant_input", False):
-        result = proxy.tensor_quant(tensor, tensor.new_full((), _STAND_IN_INPUT_BITS), True)
+        result = proxy.tensor_quant(tensor, tensor.new_full((), _PLACEHOLDER_INPUT_BITS), True)
     else:
         result = proxy.tensor_quant(tensor)
     bits = _bits(proxy, result, evaluate)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from nbsize.introspect.tensors import logical_bytes
+from nbsize.libraries.quantization import torchao
 from nbsize.libraries.quantization.reading import Layer, Reading, Weight, declared_shape
-from nbsize.libraries.torchao import int4_layers
 from nbsize.records import tensor_names
 
 _WIDTH_ATTRIBUTES = ("bits", "w_bit", "nbits", "num_bits", "bit_width")
@@ -82,7 +82,7 @@ def _is_convolution(layer: Layer, tensor: torch.Tensor) -> bool:
 
 
 def _declared_bits(module: object) -> int | None:
-    if bits := int4_layers.declared_bits(module):
+    if bits := torchao.declared_bits(module):
         return bits
     widths = (vars(module).get(name) for name in _WIDTH_ATTRIBUTES)
     return next((width for width in widths if type(width) is int and width > 0), None)

@@ -10,21 +10,26 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from nbsize.libraries.bitsandbytes import parameters as bitsandbytes
-from nbsize.libraries.quantization import brevitas, compressed_tensors, integer_weights, quanto
+from nbsize.libraries.quantization import (
+    brevitas,
+    compressed_tensors,
+    integer_weights,
+    quanto,
+    torch_ao,
+    torchao,
+)
 from nbsize.libraries.quantization.reading import Layer, Reading
-from nbsize.libraries.torch_quantization import converted, prepared
-from nbsize.libraries.torchao import fake_quantizers, subclasses
 
-#: The first to answer is taken, so those that go by storage alone come last.
+#: The first answer is used, so the readers that look only at tensors come last.
 _READERS = (
     brevitas.read,
     bitsandbytes.read,
     quanto.read,
     compressed_tensors.read,
-    converted.read,
-    prepared.read,
-    fake_quantizers.read,
-    subclasses.read,
+    torch_ao.read_converted,
+    torch_ao.read_prepared,
+    torchao.read_fake_quantized,
+    torchao.read_subclass,
     integer_weights.read,
 )
 _PACKAGES = (
@@ -36,7 +41,7 @@ _PACKAGES = (
     "torch.jit.",
     "torchao.",
 )
-_TELLTALE_ATTRIBUTES = frozenset({compressed_tensors.SCHEME, *converted.OBJECT_NAMES})
+_TELLTALE_ATTRIBUTES = frozenset({compressed_tensors.SCHEME, *torch_ao.OBJECT_NAMES})
 _WIDE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
 
 
@@ -50,18 +55,18 @@ def read_quantization(layer: Layer) -> Reading | None:
 def is_internal(name: str, child: nn.Module) -> bool:
     """Whether a child module is machinery that serves its parent, rather than a layer."""
     if not _may_quantize(type(child)):  # type: ignore[arg-type]
-        return name in converted.HOLDERS
+        return name in torch_ao.HOLDERS
     return (
-        name in converted.HOLDERS
-        or prepared.is_quantizer(name, child)
+        name in torch_ao.HOLDERS
+        or torch_ao.is_quantizer(name, child)
         or brevitas.is_quantizer(child)
-        or fake_quantizers.is_quantizer(name, child)
+        or torchao.is_quantizer(name, child)
         or bitsandbytes.is_dequantizer(child)
     )
 
 
 def _is_ordinary(layer: Layer) -> bool:
-    """Spares nearly every layer of nearly every model the readers."""
+    """A quick test that lets nearly every layer skip the readers."""
     if layer.internals or _may_quantize(type(layer.module)):  # type: ignore[arg-type]
         return False
     for tensor in layer.tensors.values():

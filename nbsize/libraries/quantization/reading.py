@@ -1,4 +1,4 @@
-"""What a reader is shown of a layer, and what it answers. None means unknown."""
+"""The input and the result of a quantization reader. In a result, None means unknown."""
 
 import math
 from collections.abc import Callable, Hashable

@@ -1,1 +1,1 @@
-"""The quantization that is built into torch, under ``torch.ao``. Not the torchao package."""
+"""Moved. This file goes once nothing imports it."""

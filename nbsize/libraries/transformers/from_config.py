@@ -19,22 +19,46 @@ from nbsize.libraries.built import (
     Built,
     Remarks,
     blaming_the_config,
+    exported_class,
     quantization_settings,
     settle,
 )
 from nbsize.libraries.extras import require
-from nbsize.libraries.transformers.model_classes import choose_class
-from nbsize.records.trace import UNBOUNDED
+from nbsize.records.trace import PREMISE, UNBOUNDED
 
 #: The implementations that are plain torch. Any other may load a package or a kernel from the hub.
 _PLAIN = {
     "attn": (None, "eager", "sdpa"),
     "experts": (None, "auto", "eager", "grouped_mm", "batched_mm"),
 }
-#: Those that the tracer sizes without their packages, and the flag of a class that can use each.
+#: Attention kernels that nbsize sizes without their packages, and the class flag for each.
 _FUSED = {r"flash_attention_\d": "_supports_flash_attn", "flex_attention": "_supports_flex_attn"}
 #: Where a config keeps its attention while the model is built. A part may get a copy of its config.
 _SET_ASIDE = "_attention_set_aside"
+
+#: For a config that names no class: a head that generates, if the architecture is made for one.
+_GENERATING = (
+    *("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "TEXT_TO_WAVEFORM"),
+    "CAUSAL_LM",
+)
+#: The heads of PEFT's task types.
+_TASKS = {
+    "CAUSAL_LM": ("CAUSAL_LM",),
+    "SEQ_2_SEQ_LM": ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"),
+    "SEQ_CLS": ("SEQUENCE_CLASSIFICATION",),
+    "TOKEN_CLS": ("TOKEN_CLASSIFICATION",),
+    "QUESTION_ANS": ("QUESTION_ANSWERING",),
+    "FEATURE_EXTRACTION": ("",),
+}
+#: By the end of a class's name, for one that has been renamed or belongs to another model type.
+_HEADS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "ForMaskedLM": "MASKED_LM",
+    "ForSequenceClassification": "SEQUENCE_CLASSIFICATION",
+    "ForTokenClassification": "TOKEN_CLASSIFICATION",
+    "ForQuestionAnswering": "QUESTION_ANSWERING",
+    "ForImageClassification": "IMAGE_CLASSIFICATION",
+}
 
 
 def parse_config(content: Mapping[str, Any], origin: str, model_class: Any = None) -> Any:
@@ -76,7 +100,7 @@ def build_pretrained(
     config = copy.deepcopy(config)
     remarks: Remarks = {}
     if model_class is None:
-        model_class, remarks = choose_class(transformers, config, origin, task)
+        model_class, remarks = _choose_class(transformers, config, origin, task)
     parts = list(_parts(config, transformers.PretrainedConfig))
     quantizations = [vars(part).pop("quantization_config", None) for part in parts]
     quantization = quantization_settings(next(filter(None, quantizations), None), origin)
@@ -95,11 +119,11 @@ def build_pretrained(
         remarks |= _restore_attention(model, transformers.PreTrainedModel)
     note = f"Built {model_class.__name__} in {dtype_name(dtype)} from {origin}, without weights."
     if stored:
-        note += " The config names no dtype, so it is that of the saved weights."
+        note += " The config names no dtype, so nbsize used that of the saved weights."
     elif stated is None:
         note += (
-            " The config names no dtype. from_pretrained takes that of the saved weights, which "
-            "may be narrower."
+            " The config names no dtype. from_pretrained uses the dtype of the saved weights, "
+            "which may take less memory."
         )
     return Built(model, {note: 0} | remarks, quantization)
 
@@ -141,7 +165,10 @@ def _make_plain(config: Any) -> Remarks:
         if kind == "attn" and any(re.fullmatch(pattern, str(named)) for pattern in _FUSED):
             setattr(config, _SET_ASIDE, named)
         else:
-            note = f"The config names {named}, which was not loaded. The default stands in for it."
+            note = (
+                f"The config names {named}, which was not loaded. nbsize sized the default "
+                "implementation instead."
+            )
             remarks[note] = UNBOUNDED
     return remarks
 
@@ -192,3 +219,82 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     kept = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
     saved = set(model.state_dict()) if patterns else set()
     settle(model, lambda name: name in saved and kept.search(name))
+
+
+# Choosing the class that a config stands for.
+
+
+def _choose_class(
+    transformers: Any, config: Any, origin: str, task: str | None = None
+) -> tuple[Any, Remarks]:
+    """``task`` is an adapter's task type, which decides the head that it was trained with."""
+    names = config.architectures or []
+    named = next(filter(None, (_fitting(transformers, config, name) for name in names)), None)
+    has_own_code = bool(getattr(config, "auto_map", None))
+    if names and named is None and has_own_code:
+        raise ValueError(
+            f"Cannot build the model of {origin}: {names[0]} is defined by code in its repository. "
+            f"{NEVER_RUNS_CODE}"
+        )
+    remarks: Remarks = {}
+    if has_own_code:
+        note = (
+            "The repository has code of its own, which was not run. nbsize used the class in "
+            "transformers instead."
+        )
+        remarks[note] = 0
+    if chosen := _first_with_head(transformers, config, _TASKS.get(task or "", ())):
+        # A model that also takes images has a second class for text alone, with other names.
+        if task == "CAUSAL_LM" and named and not isinstance(config, chosen.config_class):
+            return named, remarks
+        if chosen is not named:
+            labels = f", with the config's {config.num_labels} labels" if "CLS" in str(task) else ""
+            remarks[f"The adapter's task, {task}, decides the class{labels}."] = 0
+        return chosen, remarks
+    if named:
+        return named, remarks
+    assumed = _first_with_head(transformers, config, _likely_heads(transformers, config, names))
+    # The config of a part, such as a vision tower, is in none of the library's tables.
+    namesake = type(config).__name__.removesuffix("Config") + "Model"
+    assumed = assumed or _fitting(transformers, config, namesake)
+    why = "names no class"
+    if names:
+        why = f"names {names[0]}, which transformers does not have for this model type"
+    if assumed is None:
+        raise ValueError(
+            f"Cannot build the model of {origin}: the config {why}. Set its `architectures`."
+        )
+    note = f"The config {why}, so {assumed.__name__} is assumed. Set `architectures` for another."
+    return assumed, remarks | {note: PREMISE}
+
+
+def _fitting(transformers: Any, config: Any, name: object) -> Any:
+    found: Any = exported_class(transformers, name)
+    if found is None or not issubclass(found, transformers.PreTrainedModel):
+        return None
+    wanted = found.config_class
+    # Some classes declare the config of a part, or of the whole that they are a part of.
+    family = type(config).__module__.rpartition(".")[0]
+    is_related = found.__module__.rpartition(".")[0] == family
+    return found if is_related or (wanted and isinstance(config, wanted)) else None
+
+
+def _likely_heads(transformers: Any, config: Any, names: list[str]) -> tuple[str, ...]:
+    spelt = [head for end, head in _HEADS.items() if names and str(names[0]).endswith(end)]
+    if config.model_type == "timm_wrapper" and config.num_labels:
+        spelt.append("IMAGE_CLASSIFICATION")
+    # An encoder such as BERT has a causal head too, which only a decoder's config is meant for.
+    is_encoder = _first_with_head(transformers, config, ("MASKED_LM",)) and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    )
+    return (*spelt, *(() if is_encoder else _GENERATING), "")
+
+
+def _first_with_head(transformers: Any, config: Any, heads: tuple[str, ...]) -> Any:
+    """An empty head stands for the bare model."""
+    for head in heads:
+        mapping = getattr(transformers, f"MODEL_FOR_{head}_MAPPING" if head else "MODEL_MAPPING")
+        if type(config) in mapping:
+            found = mapping[type(config)]
+            return found[0] if isinstance(found, tuple | list) else found
+    return None

@@ -13,6 +13,7 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.modules import parameters_of
 from nbsize.introspect.patching import diverted
 from nbsize.libraries.transformers.decoder_cache import is_cache
+from nbsize.libraries.transformers.pretrained import find_pretrained
 
 _ACCEPTED = "how many of its tokens are accepted depends on the weights"
 #: Keywords that nbsize cannot follow, and why.
@@ -22,7 +23,7 @@ _REFUSED = {
     "custom_generate": "it runs code from elsewhere",
     "trust_remote_code": "it runs code from elsewhere",
 }
-#: Each of these would end a run early, or tell someone of made-up tokens.
+#: Each of these would end a run early, or send the placeholder tokens somewhere.
 _DROPPED = ("max_length", "stopping_criteria", "streamer", "synced_gpus")
 _TO_THE_END = dict.fromkeys(("eos_token_id", "max_time", "stop_strings"))
 #: Inputs with an entry for each token of the prompt, and what a generated token adds to each.
@@ -61,7 +62,7 @@ def generator_in(model: nn.Module) -> Any:
 
 
 def own_keywords(model: nn.Module, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that take a ``generate()`` to its end, where it is not the usual one."""
+    """The keywords that make a model with an unusual ``generate()`` run to its last token."""
     own = dict(keywords)
     # Only the first of Bark's three models is asked for a number of tokens.
     if descends_from(model, "transformers", "BarkModel") and "max_new_tokens" in own:
@@ -184,7 +185,7 @@ class GenerateCall:
             self.setting("cache_implementation") == "quantized",
             # The first call would fill a cache that is handed in.
             any(is_cache(*item) and item[1] is not None for item in self.keywords.items()),
-            # One of the user's own may keep what it sees.
+            # A logits processor of the user's may keep what it sees.
             any(not type(item).__module__.startswith("transformers.") for item in processors),
         )
         has_prompt = self._is_encoder_decoder or self._prompt() is not None
@@ -206,7 +207,7 @@ class GenerateCall:
             changed["decoder_input_ids"] = first.new_full(shape, start, dtype=torch.long)
             fills = {"decoder_attention_mask": 1}
         else:
-            # Any id will do that is neither padding nor the stand-in for an image.
+            # Any id will do that is neither padding nor an image token.
             fills = _PER_TOKEN | {"input_ids": int(self.setting("pad_token_id") == 0)}
         for name, fill in fills.items():
             if isinstance(old := self.keywords.get(name), Tensor):
@@ -252,3 +253,22 @@ class GenerateCall:
             ["decoder_input_ids"] if self._is_encoder_decoder else ["input_ids", "inputs_embeds"]
         )
         return next((self.keywords[n] for n in names if self.keywords.get(n) is not None), None)
+
+
+def longest_prompt(model: nn.Module, generate: Mapping[str, Any] | None) -> int | None:
+    """The longest input that the config allows, or None. A decoder's new tokens count too."""
+    if (pretrained := find_pretrained(model)) is None:
+        return None
+    config = pretrained.config
+    limit = getattr(getattr(config, "text_config", config), "max_position_embeddings", None)
+    limit = limit if isinstance(limit, int) and limit > 0 else None
+    if generate is None or config.is_encoder_decoder:
+        return limit
+    if (tokens := stated_tokens(generate)) is None:
+        return min(filter(None, (limit, stated_length(generate)))) - 1
+    if limit is not None and tokens >= limit:
+        raise ValueError(
+            f"The model takes {limit:,} tokens in all, which leaves no room for a prompt beside "
+            f"{tokens:,} new tokens."
+        )
+    return limit and limit - tokens

@@ -7,7 +7,7 @@ import torch
 
 from nbsize.examples.example import InputSpec
 from nbsize.introspect.modules import Parameters, is_required
-from nbsize.libraries.transformers import time_series
+from nbsize.libraries.transformers import config_shapes
 from nbsize.libraries.transformers.config_shapes import as_plane
 from nbsize.libraries.transformers.pretrained import has_task, setting
 
@@ -29,7 +29,7 @@ _Inputs = dict[str, InputSpec]
 
 def labels(model: Any, accepted: Parameters, inputs: _Inputs, batch: int) -> dict[str, Any]:
     if "past_values" in inputs:
-        return time_series.targets(model, accepted, inputs["past_values"])
+        return config_shapes.time_series_targets(model, accepted, inputs["past_values"])
     if "start_positions" in accepted:
         return {"start_positions": _classes(batch), "end_positions": _classes(batch)}
     if "return_loss" in accepted and len(inputs) > 1:

@@ -100,8 +100,8 @@ def _prompt(model: Any, shape: tuple[int, int], tokens: int, images: _Inputs) ->
         decoded = shape[0], config_shapes.DECODER_TOKENS
         inputs["decoder_input_ids"] = config_shapes.token_ids(model, decoded)
     remark = (
-        f"Each prompt is taken to have one image, as {tokens:,} of its {shape[1]:,} tokens. A "
-        "processor may make more of a large one. For text alone, pass "
+        f"Each prompt is taken to have one image, as {tokens:,} of its {shape[1]:,} tokens. The "
+        "model's processor may turn a large image into more tokens. For text alone, pass "
         'kwargs={"pixel_values": None}.'
     )
     labels = head_labels.labels(model, accepted, inputs, shape[0])

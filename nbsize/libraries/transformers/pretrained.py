@@ -1,4 +1,4 @@
-"""Finding a Hugging Face model, and reading its config and the signature of its forward."""
+"""Finds the Hugging Face model inside a model, and reads its config and its checkpointing state."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from torch import nn
 from nbsize.introspect.ancestry import descends_from
 
 _CONFIG_PARTS = ("vision_config", "text_config", "audio_config", "encoder", "backbone_config")
+
+#: The method that turns checkpointing on. Older releases have the second name.
+_SWITCH_NAMES = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
 
 
 def find_pretrained(model: nn.Module) -> Any:
@@ -20,7 +23,7 @@ def find_pretrained(model: nn.Module) -> Any:
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:
-    """All the outermost ones."""
+    """The Hugging Face models in it that are not inside another."""
     if descends_from(model, "transformers", "PreTrainedModel"):
         return [model]
     parts = [part for child in nn.Module.children(model) for part in pretrained_parts(child)]
@@ -46,3 +49,14 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
             if value := getattr(holder, name, None):
                 return value
     return default
+
+
+def checkpointing_switch_name(module: nn.Module) -> str | None:
+    # On the class, since a wrapper such as PEFT's passes on what it is asked for.
+    name = next((name for name in _SWITCH_NAMES if hasattr(type(module), name)), None)
+    return name if name and getattr(module, "supports_gradient_checkpointing", True) else None
+
+
+def has_checkpointing_on(module: nn.Module) -> bool:
+    flags = ("is_activation_checkpointing", "is_gradient_checkpointing")
+    return next((getattr(module, flag) for flag in flags if hasattr(type(module), flag)), False)

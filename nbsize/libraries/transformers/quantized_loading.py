@@ -135,7 +135,7 @@ def _widen_fragile_layers(model: Any) -> None:
 
 
 def _mark_as_quantized(model: Any, config: Any) -> None:
-    """Some layers take another path when they see these."""
+    """Some layers run other code when they see these attributes."""
     vars(model).update(is_quantized=True, quantization_method=config.quant_method)
     vars(model)[_loaded_flag(config)] = True
     model.config.quantization_config = config

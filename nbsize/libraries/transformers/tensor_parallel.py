@@ -105,6 +105,6 @@ def _check_heads(model: Any, plan: dict[str, str], ranks: int) -> None:
             sizes = [str(size) for size in range(2, heads + 1) if heads % size == 0]
             choices = f" These sizes divide them: {', '.join(sizes)}." if sizes else ""
             raise LayoutError(
-                f"tp={ranks} cannot work: the model has {heads} {what}, and each rank needs whole "
-                f"ones.{choices}"
+                f"tp={ranks} cannot work: the model has {heads} {what}, which cannot be divided "
+                f"evenly among the ranks.{choices}"
             )

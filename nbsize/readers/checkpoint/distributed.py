@@ -15,19 +15,18 @@ from nbsize.readers.checkpoint.file_contents import (
     FileContents,
     FileEntry,
     is_size,
+    require_shards,
     truncated,
     unreadable,
 )
-from nbsize.readers.checkpoint.flat_keys import separate_optimizer
 from nbsize.readers.checkpoint.inert_pickle import as_dict, name_of
-from nbsize.readers.checkpoint.listed_files import require_shards
 from nbsize.readers.checkpoint.pickled_tensors import (
     DescribedTensor,
     TensorReader,
     itemsize,
     shape_of,
 )
-from nbsize.readers.checkpoint.sections import split
+from nbsize.readers.checkpoint.sections import separate_optimizer, split
 from nbsize.readers.checkpoint.torch_save import as_unreadable
 from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import Shape
@@ -39,7 +38,7 @@ _METADATA_NAME = re.compile(r"(__\d+)?\.metadata")
 _NOTABLE_OBJECT_BYTES = 2**16
 _WHOLE_TENSORS = (
     "A distributed checkpoint is sized as whole tensors, not as one rank's share. It does not "
-    "record ties, so a tied weight counts twice."
+    "record which weights are tied, so a tied weight counts twice."
 )
 
 
@@ -62,7 +61,7 @@ def metadata_files(folder: Path) -> list[Path]:
 
 
 def read_distributed(path: Path) -> FileContents:
-    """One rank's metadata stands for that of all."""
+    """Given one rank's metadata, it reads that of all ranks."""
     files = metadata_files(path.parent)
     if path not in files:
         files = [path]

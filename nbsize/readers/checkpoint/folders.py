@@ -1,17 +1,25 @@
-"""Which files a path stands for."""
+"""Reads the checkpoint at a path: a file, a set of shards or a folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nbsize.libraries import hub
 from nbsize.readers.checkpoint import gguf, manifests
 from nbsize.readers.checkpoint.distributed import DATA_SUFFIX
-from nbsize.readers.checkpoint.file_contents import FileContents, unreadable
-from nbsize.readers.checkpoint.flat_keys import flattened_states, separate_averages
+from nbsize.readers.checkpoint.file_contents import (
+    SHARD_NAME,
+    FileContents,
+    check_names,
+    joined_shards,
+    oversized,
+    read_json,
+    require_shards,
+    shard_names,
+    unreadable,
+)
 from nbsize.readers.checkpoint.formats import head_of, is_json, read_file
-from nbsize.readers.checkpoint.listed_files import SHARD_NAME
-from nbsize.readers.checkpoint.shards import read_index, read_numbered
+from nbsize.readers.checkpoint.sections import flattened_states, separate_averages
 from nbsize.readers.checkpoint.weight_files import (
     looks_like_weights,
     no_weights,
@@ -20,6 +28,7 @@ from nbsize.readers.checkpoint.weight_files import (
     weight_files,
 )
 from nbsize.records.errors import suggestion
+from nbsize.records.limits import MAX_SHARDS
 
 
 def check_exists(path: Path) -> None:
@@ -49,7 +58,7 @@ def _why_missing(path: Path) -> str:
 
 
 def _read_file_or_index(path: Path) -> FileContents:
-    return read_index(path) if is_json(head_of(path)) else read_file(path)
+    return _read_index(path) if is_json(head_of(path)) else read_file(path)
 
 
 def _read_folder(given: Path) -> FileContents:
@@ -89,7 +98,7 @@ def _read_model(path: Path) -> FileContents:
     check_exists(path)
     # A split GGUF finds its own parts.
     if SHARD_NAME.fullmatch(path.name) and not head_of(path).startswith(gguf.MAGIC):
-        return read_numbered(path)
+        return _read_numbered(path)
     return _read_file_or_index(path)
 
 
@@ -111,3 +120,45 @@ def _names(paths: list[Path], folder: Path) -> str:
             name = f"*{DATA_SUFFIX}"
         names.append(path.with_name(name).relative_to(folder).as_posix() + "/" * path.is_dir())
     return quoted(dict.fromkeys(names))
+
+
+def _read_index(path: Path) -> FileContents:
+    weight_map = _weight_map(path)
+    contents = _read_shards(path, path.parent, sorted(set(weight_map.values())))
+    found = {entry.key for entry in contents.weights + contents.other}
+    found |= {entry.key for state in contents.optimizer for entry in state.entries}
+    for key, shard in weight_map.items():
+        if key not in found:
+            raise unreadable(path, f"it lists {key!r} in {shard}, which has no such tensor.")
+    contents.files.insert(0, path)
+    return contents
+
+
+def _read_numbered(shard: Path) -> FileContents:
+    """All the shards that are numbered like this one, in a folder without an index."""
+    name = SHARD_NAME.fullmatch(shard.name)
+    assert name is not None
+    first = min(int(name["number"]), 1)
+    # Where shards count from 0, the number after "of" is either the last one's or their count.
+    names = shard_names(shard, first)
+    if first == 0 and not os.path.lexists(shard.parent / names[-1]):
+        names.pop()
+    return _read_shards(shard.parent, shard.parent, names)
+
+
+def _read_shards(whole: Path, folder: Path, names: Iterable[str]) -> FileContents:
+    shards = require_shards(whole, folder, names)
+    return joined_shards(whole, {shard: read_file(shard) for shard in shards})
+
+
+def _weight_map(path: Path) -> dict[str, str]:
+    weight_map = read_json(path, dict).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise unreadable(path, "it is JSON without a weight_map. Pass the model's folder instead.")
+    check_names(path, weight_map)
+    if (count := len(set(map(str, weight_map.values())))) > MAX_SHARDS:
+        raise oversized(path, count, "shards", MAX_SHARDS)
+    for key, shard in weight_map.items():
+        if not isinstance(shard, str) or not shard:
+            raise unreadable(path, f"its weight_map gives no file name for {key!r}.")
+    return weight_map

@@ -12,18 +12,16 @@ from pathlib import Path
 from typing import IO, Literal
 
 from nbsize.readers.checkpoint.file_contents import (
+    SHARD_NAME,
     FileContents,
     FileEntry,
     is_shape,
-    oversized,
-    truncated,
-    unreadable,
-)
-from nbsize.readers.checkpoint.listed_files import (
-    SHARD_NAME,
     joined_shards,
+    oversized,
     require_shards,
     shard_names,
+    truncated,
+    unreadable,
 )
 from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import Shape
@@ -79,7 +77,8 @@ _TYPES = {
     42: ("q2_0", 64, 18),
 }
 _MEASURED = (
-    "GGUF type {} is sized by the room that it takes in the file, which includes any padding."
+    "nbsize does not know the layout of GGUF type {}, so it counts the room that those tensors "
+    "take in the file, which includes any padding."
 )
 
 
@@ -92,7 +91,7 @@ class _Tensor:
 
 
 def read_gguf(path: Path) -> FileContents:
-    """Any part of a split file stands for the whole model, as the first does for llama.cpp."""
+    """Given any part of a split file, it reads all the parts."""
     contents, settings = _read_part(path)
     count = settings.get("split.count", 0)
     if count <= 1:
@@ -154,7 +153,7 @@ def _entry(path: Path, tensor: _Tensor, room: int) -> FileEntry:
     if tensor.code in _TYPES:
         dtype, block, block_bytes = _TYPES[tensor.code]
         if (tensor.shape or (1,))[-1] % block:
-            raise _damaged(path, f"the rows of {tensor.name!r} are no whole blocks of {dtype}")
+            raise _damaged(path, f"the rows of {tensor.name!r} are not whole blocks of {dtype}")
         nbytes, in_blocks = math.prod(tensor.shape) // block * block_bytes, block > 1
     else:
         dtype, nbytes, in_blocks = f"ggml_type_{tensor.code}", max(room, 1), True
@@ -174,7 +173,7 @@ def _damaged(path: Path, cause: str) -> ValueError:
 class _Header:
     """Reads one field after another.
 
-    No length is believed that the file is too short for. A file of many gigabytes is long enough
+    Each length is checked against the size of the file. A file of many gigabytes is long enough
     for nearly any damaged count, so each count has a limit too.
     """
 
@@ -190,14 +189,14 @@ class _Header:
             raise unreadable(path, f"it is GGUF version {version}, and nbsize reads 2 and 3.")
 
     def count(self, what: str, most: int) -> int:
-        """Of things that each take eight bytes or more."""
+        """Reads a count of items that each take eight bytes or more."""
         count = self._number(8)
         self._require(8 * count)
         self._add(count, what, most)
         return count
 
     def settings(self, count: int) -> dict[str, int]:
-        """Those that are numbers, each read as an unsigned integer."""
+        """The settings that are numbers, each read as an unsigned integer."""
         settings = {}
         for _ in range(count):
             key, code = self._name(), self._number(4)

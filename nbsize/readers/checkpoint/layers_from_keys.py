@@ -2,29 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from nbsize.readers.checkpoint.file_contents import FileContents, FileEntry, OptimizerState
-from nbsize.readers.checkpoint.optimizer_state import match_owners
 from nbsize.readers.checkpoint.roles import Interpretation, read_roles
 from nbsize.readers.sharing import share_out
-from nbsize.records.inventory import Inventory, LayerRecord, Packing, Role, TensorRecord
+from nbsize.records.inventory import Inventory, LayerRecord, Packing, Role, Shape, TensorRecord
 from nbsize.records.limits import MAX_LAYERS, MAX_NESTING
 from nbsize.records.schema import INPUT, LOSS, ROOT
 from nbsize.records.tensor_names import main_tensor
 
 ROLES_ASSUMED = (
-    "A file does not tell parameters from buffers. Integers, masks and running statistics count "
-    "as buffers, and other tensors as parameters."
+    "A checkpoint does not say which tensors are parameters and which are buffers. nbsize counts "
+    "integers, masks and running statistics as buffers, and other tensors as parameters."
 )
-WIDTH_ASSUMED = "For quantized layers, bits is the width as stored."
+WIDTH_ASSUMED = "For quantized layers, bits is the number of bits per weight as stored."
 _BLOCK_WIDTH = "GGUF keeps scales among the weights, so bits includes them and scale_bytes is <NA>."
 _PLACEHOLDERS = (
-    "{:,} of the {:,} weights are empty. ZeRO-3 and FSDP leave them so when the values are in "
-    "other files, and then these totals are not the model's."
+    "{:,} of the {:,} weights are empty. ZeRO-3 and FSDP save empty weights when the values are "
+    "in other files. If that is the case here, these totals are too low."
 )
-OWNER_UNKNOWN = "Optimizer state that the file does not tie to one layer stands on (model)."
+OWNER_UNKNOWN = "Optimizer state that cannot be matched to a layer is on the (model) row."
 _NOT_RECORDED = "A checkpoint records no layer types, trainable flags or activations."
 _PACKED_REASON = "The file does not say how many weights are packed into {}."
 #: What lies below these is the inside of a quantized layer's weights.
@@ -217,7 +216,7 @@ def _move_states_to_owners(
         tensor.entry.key: tensor.record for tensor in weights if tensor.meaning.is_parameter
     }
     all_have_owners = True
-    for state, owner in match_owners(states, parameters):
+    for state, owner in _match_owners(states, parameters):
         if owner is None:
             all_have_owners = False
             continue
@@ -226,3 +225,37 @@ def _move_states_to_owners(
             record.layer = owner.layer
             record.name = owner.name + record.name.removeprefix(state.prefix or "")
     return all_have_owners
+
+
+def _match_owners(
+    states: list[OptimizerState], parameters: Mapping[str, TensorRecord]
+) -> Iterator[tuple[OptimizerState, TensorRecord | None]]:
+    """Finds the parameter that each optimizer state belongs to, or None.
+
+    A file usually numbers the states in the optimizer's own order, so unless it has names they are
+    matched by shape. If a shape has as many states as parameters, and the states have one size,
+    their order makes no difference to any figure.
+    """
+    unclaimed = {key: item for key, item in parameters.items() if item.shared_with is None}
+    by_shape: dict[Shape, list[OptimizerState]] = defaultdict(list)
+    for state in states:
+        shapes = {entry.logical_shape or entry.shape for entry in state.entries}
+        if len(shapes) > 1:
+            # A step counter is a scalar, whatever the shape of its parameter.
+            shapes.discard(())
+        if state.parameter is not None and state.parameter in parameters:
+            unclaimed.pop(state.parameter, None)
+            yield state, parameters[state.parameter]
+        elif state.prefix is not None and len(shapes) == 1:
+            by_shape[shapes.pop()].append(state)
+        else:
+            yield state, None
+    candidates = defaultdict(list)
+    for parameter in unclaimed.values():
+        candidates[parameter.shape].append(parameter)
+    for shape, group in by_shape.items():
+        sizes = {sum(entry.nbytes for entry in state.entries) for state in group}
+        if len(group) == len(candidates[shape]) and len(sizes) == 1:
+            yield from zip(group, candidates[shape], strict=True)
+        else:
+            yield from ((state, None) for state in group)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbsize.readers.checkpoint.file_contents import unreadable
-from nbsize.readers.checkpoint.listed_files import inside, read_json
+from nbsize.readers.checkpoint.file_contents import inside, read_json, unreadable
 from nbsize.readers.checkpoint.weight_files import OPTIMIZER_NAME, no_weights, visible, weight_files
 
 #: By the name of its branch, each model's file or folder.
@@ -53,7 +52,7 @@ def listed_parts(folder: Path) -> Parts:
 
 
 def optimizers(folder: Path) -> list[Path]:
-    """A numbered one is accelerate's. Elsewhere the number may be that of an epoch or a rank."""
+    """The optimizer files. Only in accelerate's folders does a number mean another optimizer."""
     is_accelerates = _is_accelerate_state(folder)
     return [
         path
@@ -64,7 +63,7 @@ def optimizers(folder: Path) -> list[Path]:
 
 
 def listed_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """By name, the library and the class of each. One that it does without is [null, null]."""
+    """The library and class of each component of a pipeline. An absent one is [null, null]."""
     return {
         name: (entry[0], entry[1])
         for name, entry in index.items()
@@ -141,7 +140,7 @@ def _routes(name: str, manifest: Path) -> Parts:
 
 
 def _module_has_weights(manifest: Path, path: Path, kind: Any) -> bool:
-    """Raises if it should have some and has none."""
+    """Raises if a module of this class should have weights, but has none."""
     class_name = str(kind).rpartition(".")[2]
     # Git keeps no empty folder, so that of a module without settings is usually missing.
     if class_name in _WEIGHTLESS_MODULES:

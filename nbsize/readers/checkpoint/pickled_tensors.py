@@ -1,13 +1,15 @@
-"""Finds the tensors in an inert pickle, by the calls that would rebuild them."""
+"""Finds the tensors and NumPy arrays in an inert pickle, by the calls that would rebuild them."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nbsize.readers.checkpoint.file_contents import FileEntry, is_shape, is_size
 from nbsize.readers.checkpoint.inert_pickle import Inert, Persistent, members, name_of
-from nbsize.readers.checkpoint.pickled_arrays import array_entry, is_array
 from nbsize.readers.sharing import Claim, whole_claim
 from nbsize.records.inventory import Shape, named_bits
 from nbsize.records.limits import MAX_TENSORS
@@ -39,9 +41,11 @@ _SEVERAL_TO_A_BYTE = ("quint4x2", "quint2x4")
 _FROM_NUMPY = ("_rebuild_device_tensor_from_numpy", "_rebuild_xla_tensor")
 _ONE_RANK = "The file has one rank's shards of its DTensors, and only those are counted."
 
+_NUMERIC_CODE = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
+
 
 class DescribedTensor(Inert):
-    """Stands for a tensor of a format that describes it outright. Its argument is its entry."""
+    """A tensor that its format describes directly. The one argument is its ``FileEntry``."""
 
 
 def is_tensor(value: object) -> bool:
@@ -106,9 +110,9 @@ class TensorReader:
     def loose_entries(self, value: object) -> list[FileEntry]:
         """The NumPy arrays and the storages that are in no tensor."""
         entries = []
-        for key, item in walk(value, "", lambda x: is_array(x) or isinstance(x, Persistent)):
-            if is_array(item):
-                entries.append(array_entry(key or "array", item, self._file))
+        for key, item in walk(value, "", lambda x: _is_array(x) or isinstance(x, Persistent)):
+            if _is_array(item):
+                entries.append(_array_entry(key or "array", item, self._file))
                 continue
             dtype, space, device, nbytes = self._storage(key, item)
             shape, claim = (nbytes // itemsize(dtype),), whole_claim(space, nbytes)
@@ -134,7 +138,7 @@ class TensorReader:
             parts = self.entries(args[0], "")
             return _as_parts(key, parts, None, main=parts[0])
         if function in _FROM_NUMPY:
-            shape, dtype = array_entry(key, args[0], self._file).shape, name_of(args[1])
+            shape, dtype = _array_entry(key, args[0], self._file).shape, name_of(args[1])
             claim = whole_claim((self._file, id(args)), math.prod(shape) * itemsize(dtype))
             return [FileEntry(key, shape, dtype, claim, str(args[2]))]
         if function == "_rebuild_sparse_tensor":
@@ -217,3 +221,32 @@ def shape_of(value: Any) -> Shape:
 def itemsize(dtype: str) -> int:
     """torch stores no element in less than a byte."""
     return max(1, named_bits(dtype) // 8)
+
+
+def _is_array(value: object) -> bool:
+    """Whether it is a NumPy array of numbers. Unlike a tensor's, its data is in the pickle."""
+    return _array_layout(value) is not None
+
+
+def _array_entry(key: str, array: object, file: object) -> FileEntry:
+    layout = _array_layout(array)
+    if layout is None or not is_shape(layout[0]):
+        raise ValueError(f"{key!r} is not an array of numbers")
+    shape, dtype = tuple(layout[0]), np.dtype(layout[1])
+    claim = whole_claim((file, id(array)), math.prod(shape) * dtype.itemsize)
+    return FileEntry(key, shape, dtype.name, claim, "cpu")
+
+
+def _array_layout(value: object) -> tuple[Any, str] | None:
+    """The shape, and the code of the dtype."""
+    if not (isinstance(value, Inert) and value.name.startswith("numpy.")):
+        return None
+    match name_of(value), value.args, value.state:
+        case ("_reconstruct", _, (_, shape, Inert(args=(str(code), *_)), *_)):
+            pass
+        # From pickle's fifth protocol.
+        case ("_frombuffer", (_, Inert(args=(str(code), *_)), shape, *_), _):
+            pass
+        case _:
+            return None
+    return (shape, code) if _NUMERIC_CODE.fullmatch(code) else None

@@ -13,14 +13,14 @@ from typing import Any
 from nbsize.readers.checkpoint.file_contents import (
     FileContents,
     FileEntry,
+    check_json,
     check_names,
     is_shape,
     is_size,
     truncated,
     unreadable,
 )
-from nbsize.readers.checkpoint.flat_keys import separate_optimizer
-from nbsize.readers.checkpoint.listed_files import check_json
+from nbsize.readers.checkpoint.sections import separate_optimizer
 from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import named_bits
 from nbsize.records.limits import MAX_HEADER_BYTES

@@ -57,7 +57,7 @@ def what_it_is(path: Path, head: bytes) -> str:
     if not head:
         return "it is empty."
     if len(head) <= 8:
-        return f"it is truncated or no checkpoint, at only {len(head)} bytes."
+        return f"it has only {len(head)} bytes, so it is truncated or not a checkpoint."
     if head[257:262] == b"ustar":
         return "it is a tar archive. Unpack it, or if an early torch wrote it, save it again."
     for start, cause in _CAUSES_BY_START.items():
@@ -68,5 +68,5 @@ def what_it_is(path: Path, head: bytes) -> str:
     if head.startswith(b"\x80"):
         return _PLAIN_PICKLE
     if path.suffix == ".json":
-        return "it does not start with a brace, as the JSON of a shard index does."
+        return "it is not a shard index, which is JSON that starts with a brace."
     return "it is not a safetensors file, a GGUF file, a torch.save file or a shard index."

@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from nbsize.readers.checkpoint.distributed import DATA_SUFFIX, metadata_files
+from nbsize.readers.checkpoint.file_contents import SHARD_NAME
 from nbsize.readers.checkpoint.formats import head_of, reader_for
-from nbsize.readers.checkpoint.listed_files import SHARD_NAME
 from nbsize.readers.checkpoint.unread_formats import format_by_name
 from nbsize.records.schema import abridged
 

@@ -8,24 +8,32 @@ from typing import Any
 from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
-from nbsize.libraries.built import Built, Remarks
+from nbsize.libraries import hub, peft
+from nbsize.libraries.built import Built, Remarks, blaming_the_config
 from nbsize.libraries.diffusers import configs
+from nbsize.libraries.extras import require
 from nbsize.libraries.transformers import from_config
+from nbsize.readers.checkpoint.folders import read_path
 from nbsize.readers.checkpoint.manifests import listed_components
-from nbsize.readers.configs import adapters
+from nbsize.readers.checkpoint.weight_files import weight_files
 from nbsize.readers.configs.bounds import check_config, counting_layers
 from nbsize.readers.configs.locations import CONFIG_KEYS, MODEL, Location, locate
-from nbsize.readers.stored_dtype import stored_dtype
 from nbsize.records.trace import UNBOUNDED
 
 #: The modules of sentence-transformers that the model's own config covers, or that are weightless.
 _PLAIN_SENTENCE_MODULES = ("Transformer", "Pooling", "Normalize")
 
+#: transformers 5 renamed the class.
+_CONFIG_CLASSES = ("PreTrainedConfig", "PretrainedConfig")
 #: Components that have no weights, whatever their class.
 _WEIGHTLESS = ("scheduler", "tokenizer", "feature_extractor", "image_processor")
 
 #: A pipeline's class, and its models by name.
 Components = tuple[str, dict[str, Built]]
+
+#: Keys that name a module for PEFT to import, or ask for its weights to be moved.
+_NOT_PASSED_ON = ("auto_mapping", "megatron_config", "megatron_core", "runtime_config")
+_MODEL_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def is_description(value: object) -> bool:
@@ -54,9 +62,7 @@ def _build(description: Any) -> Built | Components:
 
 
 def _is_config_object(value: object) -> bool:
-    return descends_from(value, "transformers", "PreTrainedConfig") or descends_from(
-        value, "transformers", "PretrainedConfig"
-    )
+    return any(descends_from(value, "transformers", name) for name in _CONFIG_CLASSES)
 
 
 def _from_content(
@@ -96,20 +102,34 @@ def _model(
 
 
 def _dtype_of_weights(location: Location | None) -> str | None:
-    """Weights on the hub are never fetched."""
+    """The dtype that ``from_pretrained`` uses if the config names none, or None if it is unknown.
+
+    That is the dtype of the first float tensor in the first file. Weights on the hub are not read.
+    """
     if location is None or location.repository is not None:
         return None
-    return stored_dtype(Path(location.folder))
+    try:
+        files = weight_files(Path(location.folder))
+        models = [file for file in files if not file.name.startswith("adapter_")]
+        if len(models) != 1:
+            return None
+        contents = read_path(min(f for f in read_path(models[0]).files if f.suffix != ".json"))
+    except (OSError, ValueError):
+        return None
+    entries = contents.weights
+    if not contents.ordered:
+        entries = sorted(entries, key=lambda entry: entry.key)
+    return next((entry.dtype for entry in entries if entry.dtype in _MODEL_DTYPES), None)
 
 
 def _adapted(content: Mapping[str, Any], origin: str, location: Location | None) -> Built:
-    adapter = adapters.parse_adapter(content, origin)
-    base = adapters.base_location(content, origin, location)
+    adapter = _parse_adapter(content, origin)
+    base = _base_location(content, origin, location)
     try:
         _, config = base.read_first(MODEL)
     except OSError as error:
         raise type(error)(f"{error} It is the base model that {origin} names.") from error
-    if class_name := adapters.base_class_name(content):
+    if class_name := _base_class_name(content):
         config["architectures"] = [class_name]
     task = content.get("task_type")
     built = _model(config, base.name(MODEL), base, task if isinstance(task, str) else None)
@@ -171,3 +191,51 @@ def _component(model_class: Any, folder: Location, root: Location) -> Built:
         return configs.build_diffuser(content, origin, model_class)
     config = from_config.parse_config(content, origin, model_class)
     return from_config.build_pretrained(config, origin, model_class=model_class)
+
+
+# A PEFT adapter's `adapter_config.json` has its settings, and names its base model.
+
+
+def _parse_adapter(content: Mapping[str, Any], origin: str) -> Any:
+    """The PEFT config."""
+    require("peft", f"Reading the adapter of {origin}")
+    with blaming_the_config(origin):
+        config = peft.config_from({key: content[key] for key in content.keys() - _NOT_PASSED_ON})
+    if peft.needs_wrapper(config):
+        raise ValueError(
+            f"Cannot build the model of {origin}: {type(config).__name__} works through PEFT's "
+            "wrapper, and not in the model's layers. Size get_peft_model(model, config) instead."
+        )
+    return config
+
+
+def _base_location(content: Mapping[str, Any], origin: str, beside: Location | None) -> Location:
+    """A ``config.json`` beside the adapter comes first, as it has the head that was trained."""
+    if beside is not None and beside.read(MODEL) is not None:
+        return beside
+    name = content.get("base_model_name_or_path")
+    if not isinstance(name, str) or not name:
+        raise ValueError(
+            f"Cannot build the model of {origin}: it names no base model. Size the base model, "
+            "with lora= set to the adapter's config."
+        )
+    # A path in a config from the hub is one on its author's machine.
+    is_local = beside is None or beside.repository is None
+    if is_local and Path(os.path.expanduser(name)).is_dir():
+        return Location(os.path.expanduser(name))
+    if not hub.is_name(name):
+        raise FileNotFoundError(
+            f"Cannot build the model of {origin}: its base model, {name}, is neither a folder here "
+            "nor a name on the hub. Size the base model, with lora= set to the adapter's config."
+        )
+    revision = content.get("revision")
+    return Location("", hub.Repository(name, revision if isinstance(revision, str) else None))
+
+
+def _base_class_name(content: Mapping[str, Any]) -> str | None:
+    """An adapter without a task type records the class that it was made for."""
+    mapping = content.get("auto_mapping")
+    if not isinstance(mapping, dict):
+        return None
+    is_known = str(mapping.get("parent_library")).startswith("transformers.")
+    return str(mapping.get("base_model_class")) if is_known else None

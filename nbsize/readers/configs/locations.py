@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nbsize.libraries import hub
+from nbsize.readers.checkpoint.file_contents import read_json
 from nbsize.readers.checkpoint.folders import check_exists
 from nbsize.readers.checkpoint.formats import head_of, is_json
-from nbsize.readers.checkpoint.listed_files import read_json
 from nbsize.readers.checkpoint.manifests import PIPELINE, hub_snapshot
 from nbsize.readers.snapshot import as_snapshot
 
@@ -31,7 +31,7 @@ class Location:
     repository: hub.Repository | None = None
 
     def name(self, file: str = "") -> str:
-        """As the user would write it."""
+        """The path or address of a file, as the user would write it."""
         if self.repository is None:
             return str(Path(self.folder, file))
         return "/".join(filter(None, (self.repository.address, self.folder, file)))
@@ -40,7 +40,7 @@ class Location:
         return Location(posixpath.join(self.folder, folder), self.repository)
 
     def read(self, file: str, kind: type = dict) -> Any:
-        """A JSON file's content, or None if it is not to be had."""
+        """A JSON file's content, or None if the file is missing or cannot be fetched."""
         path: Path | None = Path(self.folder, file)
         if self.repository is not None:
             path = self.repository.fetch(posixpath.join(self.folder, file))
@@ -65,7 +65,7 @@ class Location:
 
     @property
     def failure(self) -> Exception | None:
-        """Set where a file that was not found may exist all the same."""
+        """Why the hub did not answer, in which case a file that was not found may still exist."""
         return self.repository.failure if self.repository else None
 
 

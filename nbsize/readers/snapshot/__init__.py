@@ -11,7 +11,7 @@ from typing import IO
 from nbsize.readers.checkpoint import inert_pickle
 from nbsize.readers.checkpoint.file_contents import unreadable
 from nbsize.readers.checkpoint.formats import head_of, reader_for
-from nbsize.readers.checkpoint.pickle_check import SNAPSHOT
+from nbsize.readers.checkpoint.inert_pickle import SNAPSHOT
 from nbsize.readers.snapshot.replay import MalformedSnapshot, histories_in
 from nbsize.records.errors import one_line
 from nbsize.records.gpu_history import GpuHistory
@@ -20,7 +20,7 @@ _SUFFIXES = (".pickle", ".pkl")
 
 
 def as_snapshot(model: object) -> Path | None:
-    """The path, if it is a plain pickle's. One that is missing or damaged goes by its name."""
+    """The path, if it is a plain pickle. A missing or damaged file is judged by its suffix."""
     if not isinstance(model, str | os.PathLike):
         return None
     path = Path(os.path.expanduser(model))
@@ -32,7 +32,7 @@ def as_snapshot(model: object) -> Path | None:
 
 
 def read_snapshot(path: Path) -> dict[int, GpuHistory]:
-    """By index, the GPUs that it has anything on."""
+    """The history of each GPU that was used, by its index."""
     if not path.exists():
         raise FileNotFoundError(f"There is no snapshot at {path}.")
     if not head_of(path):
@@ -74,7 +74,7 @@ def _check_ending(file: IO[bytes]) -> None:
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """It would walk the millions of new containers again and again, and find no garbage."""
+    """gc would walk the millions of new containers again and again, and find no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -38,7 +38,7 @@ def histories_in(snapshot: Record, file_bytes: int) -> dict[int, GpuHistory]:
         segments[_number(segment, "device") if "device" in segment else 0].append(segment)
     traces = snapshot.get("device_traces", [])
     if not isinstance(traces, list):
-        raise MalformedSnapshot("its device_traces are no list")
+        raise MalformedSnapshot("its device_traces are not a list")
     events = {device: _records(trace, "events") for device, trace in enumerate(traces)}
     histories = {
         device: _Replay(events.get(device, []), segments[device]).history

@@ -1,1 +1,0 @@
-"""torchao, the separate package: tensor subclasses and quantization-aware training."""
