@@ -8,15 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from nbsize.advice.length_search import sequence_input, sequence_length_of
+from nbsize.advice.fitting import sequence_input, sequence_length_of
 from nbsize.analysis.allocation_frames import lifetimes_frame
 from nbsize.analysis.live_bytes import timeline_frame
 from nbsize.analysis.model_frames import tensor_frame
 from nbsize.api.fitting import advise
 from nbsize.libraries.linear_layers import linear_layers
 from nbsize.libraries.transformers.tensor_parallel import planned_parts
-from nbsize.models.recognition import built_once
-from nbsize.models.spreadable import check_spreadable
+from nbsize.models.recognition import built_once, check_spreadable
 from nbsize.options.declared import parse_options
 from nbsize.readers.source import Source
 from nbsize.records.trace import PassName

@@ -8,24 +8,13 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from nbsize.advice.fitting import Budget, Trials
-from nbsize.advice.forecasts import Forecasts
-from nbsize.advice.length_search import longest_input, with_a_length
-from nbsize.advice.more_gpus import ways_on_more_gpus
-from nbsize.advice.outcomes import Outcomes
-from nbsize.advice.planner import Planner
-from nbsize.advice.remarks import not_tried, side_effects
-from nbsize.advice.situation import Situation
-from nbsize.advice.table import advice_frame, rank_of, row_of
-from nbsize.advice.way import Plan
-from nbsize.advice.ways import ways_on_one_device
+from nbsize.advice.advisor import advice_frame
+from nbsize.advice.fitting import Budget, Trials, longest_input, with_a_length
 from nbsize.analysis.batch_search import largest_batch
-from nbsize.analysis.verdict import PASS_LABELS
 from nbsize.examples.first_layer import first_layers
 from nbsize.options.declared import ONE_PASS_OPTIONS, parse_for_one_pass
 from nbsize.options.keywords import documented
 from nbsize.output.progress import Progress
-from nbsize.records import notes
 from nbsize.records.errors import AssumptionWarning, TraceError
 from nbsize.run.session import Session
 
@@ -155,31 +144,7 @@ def advise(
     Raises:
         TraceError: The model's memory is unknown, or it leaks memory at every step.
     """
-    parsed = parse_for_one_pass(options)
-    budget = Budget(memory, cuda_context, parsed)
+    budget = Budget(memory, cuda_context, parse_for_one_pass(options))
     session = Session(model, inputs, kwargs)
-    with Progress("Trying ways to fit") as progress:
-        now = Situation(session.source, session.size(parsed))
-        outcomes = Outcomes(session, options, budget, now, progress.update)
-        as_it_is = outcomes.as_it_is
-        if now.sizing.leaks:
-            leak = next(iter(now.sizing.assumptions))
-            raise TraceError(f"No budget is enough until the step's leak is stopped. {leak}")
-        ways = [] if as_it_is.fits else [*ways_on_one_device(now), *ways_on_more_gpus(now)]
-        planner = Planner(ways, outcomes, Forecasts(now, as_it_is))
-        plans: list[Plan] = [{}]
-        if not as_it_is.fits:
-            planner.search()
-            plans = planner.found or [planner.nearest_miss()]
-    remarks = list(now.sizing.assumptions)
-    rows = []
-    for plan in plans:
-        outcome = planner.outcome(plan)
-        assert outcome is not None
-        rows.append((row := row_of(plan, outcome, as_it_is), rank_of(plan, row, ways)))
-        remarks += side_effects(now, plan, outcome, as_it_is)
-    verdict = as_it_is.verdict.describe(PASS_LABELS[as_it_is.demand.name])
-    if not as_it_is.fits:
-        remarks += not_tried(now, ways, as_it_is, outcomes.failures)
-    frame = now.sizing.annotate(advice_frame([row for row, _ in sorted(rows, key=lambda x: x[1])]))
-    return notes.annotate(frame, notes.facts(frame) | {"verdict": verdict}, [verdict, *remarks])
+    with Progress("Trying changes that save memory") as progress:
+        return advice_frame(session, options, budget, progress.update)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.examples.example import Example, InputSpec
-from nbsize.examples.padding import padding_mask
+from nbsize.examples.example import Example, InputSpec, padding_mask
 from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries.transformers import config_shapes
 

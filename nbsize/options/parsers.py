@@ -203,9 +203,7 @@ def quantize(name: str, value: Any) -> Any:
     try:
         return quantized_loading.config_from(value)
     except (AttributeError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"quantize is not a valid BitsAndBytesConfig: {one_line(error)}"
-        ) from error
+        raise ValueError(f"quantize is not a valid config: {one_line(error)}") from error
 
 
 def lora(name: str, value: Any) -> Any:

@@ -8,8 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.examples.example import Example, InputSpec, of_tensors, resized
-from nbsize.examples.padding import needs_padding, padding_mask
+from nbsize.examples.example import (
+    Example,
+    InputSpec,
+    needs_padding,
+    of_tensors,
+    padding_mask,
+    resized,
+)
 from nbsize.introspect.modules import is_required, parameters_of
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.transformers import config_shapes, head_labels
