@@ -197,13 +197,15 @@ def quantize(name: str, value: Any) -> Any:
     method = value.get("quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise ValueError(
-            f"quantize supports only bitsandbytes, not {getattr(method, 'value', method)}. Load the "
-            "quantized model and size that."
+            f"quantize supports only bitsandbytes, not {getattr(method, 'value', method)}. "
+            "Load the quantized model and size that."
         )
     try:
         return quantized_loading.config_from(value)
     except (AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"quantize is not a valid config: {one_line(error)}") from error
+        raise ValueError(
+            f"quantize is not a valid BitsAndBytesConfig: {one_line(error)}"
+        ) from error
 
 
 def lora(name: str, value: Any) -> Any:

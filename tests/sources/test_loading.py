@@ -45,7 +45,7 @@ def test_weights_that_cannot_be_read_leave_it_in_float32(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     frame = nbsize.frame(tmp_path / "config.json", mode="weights")
     assert frame["param_bytes"].sum() == 4 * LLAMA_PARAMS
-    assert "from_pretrained takes that of the saved weights" in assumptions(frame)
+    assert "from_pretrained uses the dtype of the saved weights" in assumptions(frame)
 
 
 def test_the_config_of_a_built_mixture_has_nothing_to_replace():
