@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from nbsize.guard.state import current
+
 _POLL_SECONDS = 0.05
 #: After this long the worker is taken to be in a loop without ops, and is interrupted by force.
 _PATIENCE_SECONDS = 1.0
@@ -51,7 +53,8 @@ _this_thread = _ThisThread()
 
 
 def run_apart(work: Callable[[], _Result]) -> _Result:
-    if _this_thread.stop is not None:
+    # A guarded thread holds the lock for which a new one would wait.
+    if _this_thread.stop is not None or current.guard is not None:
         return work()
     stop = _Stop()
     errand = _Errand(work)

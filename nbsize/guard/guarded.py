@@ -1,4 +1,4 @@
-"""The guard's one entry: run some code so that nothing outside the thread can tell that it ran.
+"""The guard: it runs code so that no file, server or other thread can tell that the code ran.
 
 There are two layers. Python's functions, and the native ones that we know, are diverted to an
 overlay of the file system, or muted, or refused. Beneath that, on Linux, the kernel denies the
@@ -25,28 +25,48 @@ from nbsize.guard.diversions import Diversions, Target, loaded
 from nbsize.guard.overlay import Overlay
 from nbsize.guard.state import Guard, GuardError, current, refusal_of, under
 from nbsize.introspect.stack import with_causes
+from nbsize.records.trace import UNBOUNDED
 
 #: How long a thread that the run has started may go on before its files are taken away.
 _GRACE_SECONDS = 2.0
 _NATIVE_WRITE = "write a file or open a connection from native code"
 
+#: Takes a sentence for the notes, and the bytes by which it could raise the peak.
+Assume = Callable[[str, float], None]
 _Result = TypeVar("_Result")
 
 
 def run_guarded(
-    work: Callable[[], _Result],
-    *,
-    on_caught: Callable[[str, bool], None],
-    writable: Sequence[str] = (),
+    work: Callable[[], _Result], *, assume: Assume, writable: Sequence[str] = ()
 ) -> _Result:
-    """Call ``work`` in a new thread. Raises ``GuardError`` for what cannot be contained.
+    """Call ``work`` in a new thread, under both layers of the guard.
 
-    ``on_caught`` is told of each refusal that the code caught, and whether the user's own code did.
-    Writes below the ``writable`` folders are real.
+    It raises ``GuardError`` for what cannot be contained, and tells ``assume`` of each such error
+    that the code caught. Writes below the ``writable`` folders are real.
     """
     if current.guard is not None:
         return work()
-    return run_apart(functools.partial(_supervise, work, on_caught, writable))
+
+    def confined(guard: Guard) -> _Result:
+        landlock.confine_this_thread([guard.files.scratch, *writable])
+        with _guarding_this_thread(guard):
+            return work()
+
+    def supervise() -> _Result:
+        _start_autograds_threads()
+        with forcible(False), _new_guard(assume, writable) as guard:
+            guard.is_confined = bool(landlock.version())
+            # What this thread does for the child may import more modules.
+            return run_in_child(functools.partial(confined, guard), DIVERSIONS.refresh)
+
+    return run_apart(supervise)
+
+
+@contextmanager
+def guarded(assume: Assume) -> Iterator[None]:
+    """Guard a block in this thread. It has the first layer only, as Landlock cannot be lifted."""
+    with _new_guard(assume, ()) as guard, _guarding_this_thread(guard):
+        yield
 
 
 def unguarded(work: Callable[[], _Result]) -> _Result:
@@ -57,43 +77,39 @@ def unguarded(work: Callable[[], _Result]) -> _Result:
             return work()
 
     # Where nothing else confines a thread that the run has started, it needs the diversions.
-    threads = current.guard.threads if current.guard and not landlock.version() else []
+    threads = current.guard.threads if current.guard and not current.guard.is_confined else []
     is_alone = not any(thread.is_alive() for thread in threads)
     with Diversions.all_lifted() if is_alone else nullcontext():
         return in_parent(for_real)
 
 
-def _supervise(
-    work: Callable[[], _Result], on_caught: Callable[[str, bool], None], writable: Sequence[str]
-) -> _Result:
-    _start_autograds_threads()
-    with forcible(False):
-        guard = Guard(Overlay(tempfile.mkdtemp(prefix="nbsize-"), writable))
+@contextmanager
+def _new_guard(assume: Assume, writable: Sequence[str]) -> Iterator[Guard]:
+    guard = Guard(Overlay(tempfile.mkdtemp(prefix="nbsize-"), writable))
+    try:
+        with _sparing_older_garbage(), DIVERSIONS.in_force():
+            yield guard
+        for words, by_the_user in list(guard.refusals.items()):
+            # The user's `try` may have skipped the rest of the step.
+            assume(f"{words} The code caught that error.", UNBOUNDED if by_the_user else 0)
+    except Exception as error:
+        if (explanation := _refusal_behind(error, guard)) is None:
+            raise
+        raise explanation from error
+    finally:
+        _wait_for(guard.threads)
+        shutil.rmtree(guard.files.scratch, ignore_errors=True)
 
-        def confined() -> _Result:
-            landlock.confine_this_thread([guard.files.scratch, *writable])
-            current.guard = guard
-            try:
-                return work()
-            finally:
-                # What the run has made must end here, since a finaliser may write too.
-                with forcible(False):
-                    gc.collect()
 
+@contextmanager
+def _guarding_this_thread(guard: Guard) -> Iterator[None]:
+    with under(guard):
         try:
-            with _sparing_older_garbage(), DIVERSIONS.in_force():
-                # What the parent does for it may import more modules.
-                result = run_in_child(confined, after_request=DIVERSIONS.refresh)
-            for words, by_the_user in list(guard.refusals.items()):
-                on_caught(words, by_the_user)
-            return result
-        except Exception as error:
-            if (explanation := _refusal_behind(error)) is None:
-                raise
-            raise explanation from error
+            yield
         finally:
-            _wait_for(guard.threads)
-            shutil.rmtree(guard.files.scratch, ignore_errors=True)
+            # What the run has made must end here, since a finaliser may write too.
+            with forcible(False):
+                gc.collect()
 
 
 @contextmanager
@@ -114,14 +130,14 @@ def _start_autograds_threads() -> None:
         torch.zeros((), requires_grad=True, device="cpu").neg().backward()
 
 
-def _refusal_behind(error: Exception) -> GuardError | None:
+def _refusal_behind(error: Exception, guard: Guard) -> GuardError | None:
     """A library may have wrapped a refusal, and the kernel's has only an error number."""
     if isinstance(error, GuardError):
         return None
     for cause in reversed(with_causes(error)):
         if isinstance(cause, GuardError):
             return GuardError(str(cause))
-        if landlock.version() and _was_denied_by_the_kernel(cause):
+        if guard.is_confined and _was_denied_by_the_kernel(cause):
             return refusal_of(_NATIVE_WRITE, list(traceback.walk_tb(cause.__traceback__))[::-1])
     return None
 
@@ -153,7 +169,7 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
 
     with forcible(False):
         # With Landlock the kernel goes on guarding it, and the real functions can come back.
-        if not landlock.version():
+        if not guard.is_confined:
             held.enter_context(DIVERSIONS.in_force())
         vars(thread)["run"] = guarded_run
         guard.threads.append(thread)

@@ -19,7 +19,7 @@ import torch
 
 from nbsize.guard.apart import forcible
 from nbsize.guard.diversions import Diversions, loaded
-from nbsize.guard.guarded import run_guarded, unguarded
+from nbsize.guard.guarded import Assume, guarded, run_guarded, unguarded
 from nbsize.guard.random_streams import own_random_streams
 from nbsize.guard.state import current
 from nbsize.introspect import torch_internals, uncompiled
@@ -34,7 +34,7 @@ _Result = TypeVar("_Result")
 
 
 def run_isolated(
-    work: Callable[[], _Result], *, on_caught: Callable[[str, bool], None], writable: Sequence[str]
+    work: Callable[[], _Result], *, assume: Assume, writable: Sequence[str]
 ) -> _Result:
     """For work that runs the user's code. The arguments are those of ``run_guarded``."""
 
@@ -43,7 +43,24 @@ def run_isolated(
             return work()
 
     with forcible(False), _settings_of_the_process(), _EAGER.in_force():
-        return run_guarded(in_its_thread, on_caught=on_caught, writable=writable)
+        return run_guarded(in_its_thread, assume=assume, writable=writable)
+
+
+@contextmanager
+def isolated_and_guarded(assume: Assume) -> Iterator[None]:
+    """What ``run_isolated`` does, as far as a block in the caller's own thread allows.
+
+    Two things need a thread of their own: stopping native code from writing files, and cleaning up
+    safely whenever an interrupt lands. To get those too, run the block inside ``run_isolated``.
+    """
+    with ExitStack() as stack:
+        if current.guard is None:
+            stack.enter_context(_settings_of_the_process())
+            stack.enter_context(_EAGER.in_force())
+            stack.enter_context(guarded(assume))
+            stack.enter_context(_settings_of_this_thread())
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        yield
 
 
 @contextmanager

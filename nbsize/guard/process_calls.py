@@ -1,5 +1,6 @@
 """Keeps a guarded run from other programs and threads, and from the settings of the process."""
 
+import copy
 import functools
 import os
 import queue
@@ -9,7 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from nbsize.examples.loaders import without_workers
+from torch.utils.data import DataLoader
+
 from nbsize.guard.apart import in_parent
 from nbsize.guard.diversions import Replacement
 from nbsize.guard.state import current, refuse, under
@@ -19,6 +21,13 @@ from nbsize.introspect.patching import do_nothing
 _ASK_THE_MACHINE = frozenset({"platform", "ctypes", "uuid", "cpuinfo", "torch", "triton"})
 #: The attribute that tells whose guard a queue was made under.
 _MAKER = "_nbsize_guard"
+
+
+def without_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The same loader, making its batches in the thread that asks for them."""
+    alone = copy.copy(loader)
+    vars(alone).update(num_workers=0, persistent_workers=False, pin_memory=False, timeout=0)
+    return alone
 
 
 def _refusing(action: str, advice: str = "") -> Replacement:

@@ -38,6 +38,8 @@ class Guard:
     environment: dict[str, str | None] = field(default_factory=dict)
     #: Each refusal's words, and whether the user's own code may have caught it.
     refusals: dict[str, bool] = field(default_factory=dict)
+    #: Whether the kernel itself denies its threads every real write and connection.
+    is_confined: bool = False
     threads: list[threading.Thread] = field(default_factory=list)
 
 

@@ -3,9 +3,10 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -20,6 +21,7 @@ class _InForce(threading.local):
 
 
 _in_force = _InForce()
+_INHERITED = object()
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def diverted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
     """This thread's calls of ``owner.name`` go to ``replacement(original, ...)``."""
     original, thread = getattr(owner, name), threading.get_ident()
     # What a class holds may be a descriptor, which looking it up does not give back.
-    held = vars(owner).get(name, original) if isinstance(owner, type) else original
+    held = vars(owner).get(name, _INHERITED) if isinstance(owner, type) else original
     is_active = True
 
     def divert(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +47,7 @@ def diverted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
         yield
     finally:
         is_active = False
-        setattr(owner, name, held)
+        _put(owner, name, held)
         _in_force.diversions = before
 
 
@@ -55,12 +57,19 @@ def undiverted() -> Iterator[None]:
     suspended, _in_force.diversions = _in_force.diversions, []
     try:
         for owner, name, original, _ in reversed(suspended):
-            setattr(owner, name, original)
+            _put(owner, name, original)
         yield
     finally:
         _in_force.diversions = suspended
         for owner, name, _, stand_in in suspended:
             setattr(owner, name, stand_in)
+
+
+def _put(owner: Any, name: str, held: Any) -> None:
+    if held is not _INHERITED:
+        setattr(owner, name, held)
+    elif name in vars(owner):
+        delattr(owner, name)
 
 
 def _class_like(original: type, make: Callable[..., Any]) -> type:
@@ -98,6 +107,11 @@ def around_optimizer_steps(
         register_optimizer_step_post_hook(functools.partial(tell, after)),
     ):
         yield
+
+
+def making_subclasses(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Divert the function with which the subclasses of ``Parameter`` wrap a tensor."""
+    return diverted(Tensor, "_make_subclass", replacement)
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:

@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
 
 from nbsize.examples.example import Example, Probe
 from nbsize.examples.first_layer import SizeHint
@@ -18,8 +21,8 @@ from nbsize.records.schema import ROOT
 from nbsize.run.lightning_passes import lightning_passes
 from nbsize.run.passes import Passes, Tracing, default_passes, needs_two_samples, own_passes
 from nbsize.run.phantom_backend import ForwardError
-from nbsize.run.probes import Probes
 from nbsize.run.worst_step.search import at_its_worst
+from nbsize.steps.workload import Run, Workload
 
 _WHAT_TO_PASS = "Pass example inputs, as in frame(model, x), or input_size=(batch, ...)."
 _NO_INPUT = f"The model declares no input. {_WHAT_TO_PASS}"
@@ -163,3 +166,40 @@ def _give_up(failures: list[tuple[Example, ForwardError]], options: Options) -> 
         raise TraceError(f"{error} {example.advice()}".rstrip()) from error.__cause__
     reason = f"No assumed input worked. {_WHAT_TO_PASS} With {example.describe()}: {error}"
     return Passes(reasons={"forward": reason})
+
+
+_Count = Callable[[Any, dict[str, Any]], int]
+
+
+class Probes:
+    """Runs a twin to count what a config does not say, such as the tokens that an image becomes.
+
+    It serves one model, and asks each question once.
+    """
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, int | None] = {}
+
+    def through(self, tracing: Tracing) -> Probe:
+        return functools.partial(self._answer, tracing)
+
+    def _answer(self, tracing: Tracing, count: _Count, example: Example) -> int | None:
+        key = count, example.describe()
+        if key not in self._answers:
+            self._answers[key] = _count_on_twin(tracing, count, example)
+        return self._answers[key]
+
+
+def _count_on_twin(tracing: Tracing, count: _Count, example: Example) -> int | None:
+    counts = []
+
+    def take_round(run: Run) -> None:
+        run.backend.start_step()
+        with torch.no_grad(), run.autocast(), run.backend.calling_model("The model"):
+            counts.append(count(run.twin, run.kwargs))
+
+    try:
+        tracing(Workload("inference", take_round, trusts_first_round="always"), example, False)
+    except TraceError:
+        return None
+    return counts[-1]

@@ -10,20 +10,24 @@ from torch import nn
 
 from nbsize.analysis.classify import classify
 from nbsize.examples.example import Example
-from nbsize.inputs.made_up_targets import Wanted, may_be_broadcast, wanted_by, with_targets
+from nbsize.hardware.device import Hardware
+from nbsize.inputs.targets import MissingTargets, may_be_broadcast, missing_targets, with_targets
 from nbsize.introspect import torch_internals
 from nbsize.introspect.stack import passed_through
+from nbsize.models.model_set import ModelSet
 from nbsize.options.declared import Options
 from nbsize.records.errors import CannotTrain, TraceError
 from nbsize.records.inventory import Inventory, Shape
 from nbsize.records.limits import LimitError
 from nbsize.records.schema import ROOT
 from nbsize.records.trace import UNBOUNDED, PassName, Trace
-from nbsize.run.phantom_backend import ForwardError
+from nbsize.run.phantom_backend import ForwardError, PhantomBackend
+from nbsize.run.runner import run_workload
 from nbsize.steps import default_steps
 from nbsize.steps.generation import generation
 from nbsize.steps.own_step import DoesNotTrain, own_inference, own_training
 from nbsize.steps.workload import Workload
+from nbsize.tracer.cuda.queries import lacks_gpu
 
 _NEED_GRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.register_hook)
 _STEP_TRAINS = 'The step trains. For inference, pass mode="eval" with a step that only predicts.'
@@ -162,7 +166,7 @@ def _train(
             return []
         return _output_shapes(described)
 
-    wanted = wanted_by(model, example) if options.loss is None else Wanted()
+    wanted = missing_targets(model, example) if options.loss is None else MissingTargets()
     if example.target is not None:
         with suppress(ForwardError):
             if wanted.targets:
@@ -217,7 +221,7 @@ def _with_required_targets(
     tracing: Tracing, model: nn.Module, example: Example, options: Options
 ) -> Example:
     """A forward that insists on targets gets them in inference too."""
-    wanted = wanted_by(model, example)
+    wanted = missing_targets(model, example)
     if not wanted.are_required or options.generate is not None:
         return example
     if example.target is not None:
@@ -247,3 +251,66 @@ def _passing_labels(example: Example) -> Example:
     remarks = (*example.remarks, f"Assumed {', '.join(example.labels)}, to go with the input.")
     kwargs = example.keywords(training=True)
     return dataclasses.replace(example, kwargs=kwargs, labels={}, remarks=remarks)
+
+
+class Attempts:
+    """Traces a workload, and tries again with other answers about CUDA if those made it fail.
+
+    It serves one model, and remembers whether that model's code names CUDA.
+    """
+
+    def __init__(self) -> None:
+        self._names_cuda = False
+
+    def trace(
+        self,
+        model_set: ModelSet,
+        hardware: Hardware,
+        new_backend: Callable[..., PhantomBackend],
+        workload: Workload,
+        example: Example,
+        describes_calls: bool,
+    ) -> Pass:
+        def attempt(backend: PhantomBackend) -> Pass:
+            run_workload(workload, model_set, example, backend)
+            return _as_pass(workload, example, backend)
+
+        backend = new_backend(
+            describes_calls=describes_calls,
+            redirects_cuda=self._names_cuda,
+            says_cuda=hardware.is_cuda,
+        )
+        try:
+            return attempt(backend)
+        except (LimitError, DoesNotTrain):
+            raise
+        except TraceError as error:
+            if hardware.is_cuda and (backend.capture.cuda_calls.has_answered or lacks_gpu(error)):
+                failure = str(error)
+            elif not hardware.is_cuda and not self._names_cuda and lacks_gpu(error):
+                failure, self._names_cuda = "", True
+            else:
+                raise
+        traced = attempt(new_backend(describes_calls=describes_calls, redirects_cuda=True))
+        if failure:
+            traced.trace.assume(
+                "The model's GPU branch could not be traced, so its CPU branch was sized with the "
+                f"GPU's kernels. {failure}",
+                UNBOUNDED,
+            )
+        return traced
+
+
+def _as_pass(workload: Workload, example: Example, backend: PhantomBackend) -> Pass:
+    recording = backend.capture.recording
+    return Pass(
+        workload,
+        example,
+        backend.trace,
+        backend.inventory_after,
+        has_estimates=recording.has_estimates,
+        optimizers=recording.optimizers,
+        recomputed=recording.recomputed,
+        unreached=backend.unreached,
+        steps_itself=backend.steps_itself,
+    )

@@ -1,24 +1,24 @@
-"""Runs a workload on phantoms, under the tracer, and so produces a trace."""
+"""Runs a workload on a twin of phantoms inside ``tracer.capture``, announcing layers and steps."""
 
 import functools
+import gc
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from nbsize.analysis.growth import was_there_before
 from nbsize.examples.example import InputSpec, Resize, as_fed
 from nbsize.guard import draws
 from nbsize.hardware import nccl
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import distributed_internals, torch_internals
-from nbsize.introspect.own_generator import drawing_from
-from nbsize.introspect.patching import around_optimizer_steps
 from nbsize.introspect.stack import is_caused_by
 from nbsize.introspect.tensors import dtype_name, tensors_in
-from nbsize.libraries import optimizer_catalog, quirks
+from nbsize.libraries import quirks
 from nbsize.options.declared import Options
 from nbsize.parallel.rank_inventory import of_rank
 from nbsize.readers.module import read_layers
@@ -28,26 +28,17 @@ from nbsize.records.inventory import Inventory, Shape
 from nbsize.records.limits import LimitError
 from nbsize.records.schema import INPUT, LOSS, abridged, shape_text
 from nbsize.records.trace import Allocation, Mark, PassName
-from nbsize.run.rounds import Rounds
-from nbsize.steps import chunked_loss
-from nbsize.steps.optimizers import choose_implementation
+from nbsize.steps.loss import CHUNKS_HAD_NO_EFFECT
 from nbsize.steps.workload import Backend, Workload
-from nbsize.tracer.cuda_calls import GPU, CudaCalls
-from nbsize.tracer.cuda_queries import answering
-from nbsize.tracer.dispatch import Tracer
-from nbsize.tracer.handlers import handlers_for
-from nbsize.tracer.holders import Holders
-from nbsize.tracer.interception import intercepting
-from nbsize.tracer.kernels import rules_for
-from nbsize.tracer.kernels.allowances import assume_allowances
-from nbsize.tracer.layer_calls import CallTracker, describe
+from nbsize.tracer import capture
+from nbsize.tracer.cuda.calls import GPU
+from nbsize.tracer.layer_calls import describe
 from nbsize.tracer.op_cache import OpCache
-from nbsize.tracer.phantom import records_in
-from nbsize.tracer.real_ops import is_dense, record_real
+from nbsize.tracer.phantom import is_dense, records_in
+from nbsize.tracer.real_ops import record_real
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.spaces import Residence
 from nbsize.tracer.storage import StorageRecord
-from nbsize.tracer.streams import following_streams
 from nbsize.twin.copying import Copier
 from nbsize.twin.escapes import remove_escaped
 from nbsize.twin.weightless import make_traceable, weightless_copy
@@ -95,71 +86,41 @@ class PhantomBackend(Backend):
         With ``says_cuda`` the twin tells the model that it is on the GPU.
         """
         super().__init__(options, hardware, report)
-        self.recorder = recorder = Recorder(
-            inventory.storages, has_host=hardware.family.has_host_memory
+        self.capture = capture(
+            hardware, discovers=False, says_cuda=says_cuda, cache=cache, on_progress=on_progress
         )
-        self.trace = recorder.trace
-        self.rules = rules_for(hardware, self.trace.assume)
+        self.capture.before_optimizer_step = _refuse_real_optimizer
+        self.recorder = self.capture.recorder
+        self.trace = self.recorder.trace
         #: After the run, the twin's inventory if it had lazy layers or was spread over ranks.
         self.inventory_after: Inventory | None = None
         #: Layers with parameters that the run neither called nor read.
         self.unreached: set[str] = set()
         self.copy = Copier(GPU if says_cuda else torch.device("cpu"))
         self._copy_tensors_as_they_are()
-        self.rounds = Rounds(recorder)
+        self.rounds = Rounds(self.recorder)
         self._nodes: list[Node] = []
         self._inventory = inventory
         self._describes_calls = describes_calls
         self._redirects_cuda = redirects_cuda or hardware.is_cuda
-        self._cuda_calls = CudaCalls(recorder, says_cuda=says_cuda)
-        self._calls = CallTracker(recorder)
-        self._holders = Holders(recorder)
-        handlers = handlers_for(self.rules, self._calls.as_layer)
-        self._tracer = Tracer(recorder, hardware, self.rules, handlers, cache, on_progress)
-
-    @property
-    def optimizers(self) -> list[str]:
-        """The names of the classes of those that stepped."""
-        return sorted(cls.__name__ for cls in self._holders.optimizers)
-
-    @property
-    def recomputed(self) -> list[str]:
-        return list(self._calls.recomputed)
-
-    @property
-    def has_said_cuda(self) -> bool:
-        return self._cuda_calls.has_answered
+        self._calls, self._holders = self.capture.calls, self.capture.holders
+        self._holders.register(inventory)
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        self.recorder.has_ranks = self.ranks is not None
         try:
-            with ExitStack() as stack:
-                stack.enter_context(answering(self.hardware, self.recorder, self._cuda_calls))
-                stack.enter_context(self.rules.ambient())
-                if self.ranks:
-                    self.recorder.has_ranks = True
-                    stack.enter_context(following_streams(self.recorder))
-                stack.enter_context(
-                    around_optimizer_steps(self._before_step, self._holders.after_optimizer_step)
-                )
-                stack.enter_context(drawing_from(None))
-                stack.enter_context(intercepting(self._tracer))
-                stack.enter_context(self._tracer)
+            with self.capture:
                 yield
         finally:
             self._let_go()
-            # It replaces any other outcome, since the model may have caught it and carried on.
-            if self._tracer.rule_error:
-                raise self._tracer.rule_error
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.hardware.is_cuda:
-                layers = (node.module for node in self._nodes)
-                stack.enter_context(quirks.gpu_kernels(layers, self.hardware, self.trace.assume))
-            if self._redirects_cuda:
-                stack.enter_context(self._cuda_calls.listening())
+        with (
+            self.capture.gpu_kernels_of(node.module for node in self._nodes),
+            self.capture.cuda_calls.listening() if self._redirects_cuda else nullcontext(),
+        ):
             yield
 
     def place(self, nodes: list[Node]) -> None:
@@ -180,8 +141,7 @@ class PhantomBackend(Backend):
     def watch(self, nodes: list[Node], name: PassName) -> None:
         self.recorder.position.has_loss = name == "train"
         self._calls.attach(nodes)
-        self._holders.nodes = self._nodes = nodes
-        self.recorder.position.on_backward = self._on_backward
+        self._nodes, self._holders.nodes = nodes, nodes.copy
 
     @contextmanager
     def copying_inputs(self, resize: Resize | None) -> Iterator[None]:
@@ -208,13 +168,10 @@ class PhantomBackend(Backend):
 
     def start_step(self) -> None:
         held = self._finish_copying() if self.copy.has_copies else []
-        self.recorder.mark(Mark("step"))
-        self.recorder.position.start_step()
+        self.capture.start_step()
         for record in filter(None, (reference() for reference in held)):
             self.recorder.note_read(record)
-        self.recorder.values.start_step()
         draws.start_step()
-        self._tracer.step_start = self._tracer.op_count
 
     def start_decoding(self) -> None:
         self.recorder.position.start_decoding()
@@ -247,13 +204,10 @@ class PhantomBackend(Backend):
             self.inventory_after = read_layers(self._nodes)
         self._note_other_ranks()
         if workload.name == "train" and self.options.loss_chunks and not self.has_chunked_loss:
-            self.trace.assume(chunked_loss.NO_EFFECT)
+            self.trace.assume(CHUNKS_HAD_NO_EFFECT)
         if self.rounds.is_growing:
             self._holders.empty_layers()
-        self.recorder.stop()
-        for caveat in filter(None, map(self.rules.caveat, self.trace.op_names())):
-            self.trace.assume(caveat)
-        assume_allowances(self.trace, self.rules, self._tracer.allowances)
+        self.capture.finish()
         return False
 
     def clean_up(self) -> None:
@@ -324,18 +278,6 @@ class PhantomBackend(Backend):
         is_stock = all(cls.__module__.startswith("torch.") for cls in self._holders.optimizers)
         return is_stock and self.rounds.is_tidy()
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = (item for group in optimizer.param_groups for item in group["params"])
-        if any(is_dense(item) and not records_in(item) for item in parameters):
-            raise CannotTrain(
-                f"The step reaches your real {type(optimizer).__name__} through a class or a "
-                "module, where it cannot be copied. Name it in the step itself."
-            )
-        self._holders.before_optimizer_step(optimizer)
-        choose_implementation(optimizer, self.hardware)
-        if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
-            self.trace.assume(caveat)
-
     def _input_tensor(self, resize: Resize | None, tensor: torch.Tensor) -> torch.Tensor:
         if is_dense(tensor):
             return as_fed(self.recorder.adopt(tensor), resize, self.options.weight_dtype)
@@ -344,18 +286,6 @@ class PhantomBackend(Backend):
         record_real(self.recorder, real, self.recorder.op("input"), set())
         return real
 
-    def _on_backward(self, is_starting: bool) -> None:
-        if not is_starting:
-            self.recorder.mark(Mark("backward_end"))
-            self._holders.find_gradients()
-            return
-        if any(not tensor.is_leaf for tensor, _ in self._tracer.outside_tensors.values()):
-            raise CannotTrain(
-                "The step uses a tensor from an autograd graph outside the model, which backward "
-                "would consume. Detach that tensor."
-            )
-        self.recorder.mark(Mark("backward_start"))
-
     def _forward_error(self, error: Exception, what: str) -> ForwardError:
         failure = self._calls.failure
         cause = as_cause(error)
@@ -363,23 +293,96 @@ class PhantomBackend(Backend):
             cause += f" (With tp={layout.tp}, a rank has only its share of the heads and widths.)"
         if failure is None or not is_caused_by(error, failure.error):
             blamed = ForwardError(f"{what} failed: {cause}")
-            blamed.progress = self._tracer.op_count
+            blamed.progress = self.capture.tracer.op_count
             return blamed
         kind = next(item.type for item in self._inventory.layers if item.name == failure.layer)
         got = [f"{dtype_name(dtype)} {shape_text(shape)}" for shape, dtype in failure.inputs]
         inputs = abridged(got, _MOST_SHAPES_QUOTED) or "no tensors"
         blamed = ForwardError(f"Layer {failure.layer} ({kind}) failed on {inputs}: {cause}")
-        blamed.layer, blamed.progress = failure.layer, self._tracer.op_count
+        blamed.layer, blamed.progress = failure.layer, self.capture.tracer.op_count
         blamed.shapes = tuple(shape for shape, _ in failure.inputs)
         return blamed
 
     def _let_go(self) -> None:
-        self.recorder.close()
-        self._tracer.restore_outside_tensors()
-        self._calls.failure = None
         # A hook that leads back to its tensor makes a cycle that the collector cannot see.
         parameters = [parameter for _, parameter in owned_parameters(self._nodes)]
         for tensor in [*parameters, *self._holders.differentiable_inputs]:
             torch_internals.drop_hooks(tensor)
-        self._nodes = self._holders.nodes = []
+        self._nodes, self._holders.nodes = [], list
         self._holders.differentiable_inputs = []
+
+
+_MOST_ROUNDS = 3
+
+
+def _refuse_real_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    parameters = (item for group in optimizer.param_groups for item in group["params"])
+    if any(is_dense(item) and not records_in(item) for item in parameters):
+        raise CannotTrain(
+            f"The step reaches your real {type(optimizer).__name__} through a class or a "
+            "module, where nbsize cannot copy it. Refer to it by a variable of the step itself."
+        )
+
+
+class Rounds:
+    """Decides how many rounds a trace needs.
+
+    The first round makes what is made only once. The second is the steady state, unless it leaves
+    more behind than the first did. A third then tells a leak from a buffer that took two to fill.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        #: Where in the trace the first round began.
+        self._beginning: int | None = None
+        #: The bytes alive after each round.
+        self._left: list[int] = []
+        self._is_extended = self._is_ended = False
+
+    @property
+    def is_growing(self) -> bool:
+        return len(self._left) > 1 and self._left[-1] > self._left[-2]
+
+    def start(self) -> None:
+        self._recorder.mark(Mark("measuring"))
+        if self._beginning is None:
+            self._beginning = len(self._recorder.trace.events)
+
+    def extend(self) -> None:
+        """The next round will differ from this one, so it must be run, and judged afresh."""
+        self._is_extended = True
+
+    def end(self) -> None:
+        """This round is the last, whatever it leaves behind."""
+        self._is_ended = True
+
+    def is_tidy(self) -> bool:
+        """Whether all that the run has left behind counts from the start of a step already."""
+        recorder = self._recorder
+        return all(
+            index < (self._beginning or 0)
+            or allocation.use is not None
+            or recorder.uses.get(index) in ("weight", "optimizer", "input")
+            for index, allocation in recorder.alive().items()
+        )
+
+    def settle(self, is_first_enough: bool) -> bool:
+        """Note what the round has left behind. Returns whether another is needed."""
+        if self._is_extended or self._is_ended:
+            self._left, is_first_enough, self._is_extended = [], self._is_ended, False
+        is_first = not self._left
+        self._recorder.release_dropped()
+        if not (is_first and is_first_enough):
+            # Garbage in a cycle is no leak, since a real loop's is collected now and then.
+            gc.collect(1)
+            if not is_first and self._alive_bytes() > self._left[-1]:
+                gc.collect()
+        self._left.append(self._alive_bytes())
+        self._recorder.mark(Mark("settled"))
+        if is_first:
+            return not is_first_enough
+        return self.is_growing and len(self._left) < _MOST_ROUNDS
+
+    def _alive_bytes(self) -> int:
+        alive = self._recorder.alive().values()
+        return sum(item.nbytes for item in alive if not was_there_before(item))

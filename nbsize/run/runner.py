@@ -15,21 +15,21 @@ from nbsize.guard.apart import forcible
 from nbsize.guard.isolation import run_isolated
 from nbsize.introspect.patching import around_optimizer_steps, do_nothing
 from nbsize.introspect.stack import forget_locals
+from nbsize.models.model_set import ModelSet
 from nbsize.models.recognition import separate_models
-from nbsize.models.subject import Subject
 from nbsize.parallel.ranks import Ranks, needs_ranks
 from nbsize.readers.tree import Node, layer_tree
 from nbsize.records.errors import CopyError, RuleError, TraceError, one_line
-from nbsize.records.trace import UNBOUNDED
-from nbsize.steps.optimizers import use_kernel
-from nbsize.steps.regrouping import regroup
+from nbsize.steps.optimizers import regroup, use_kernel
 from nbsize.steps.workload import Backend, Run, Workload
 from nbsize.twin.adjusting import cast_weights, disconnect, retie
 
 _Result = TypeVar("_Result")
 
 
-def run_workload(workload: Workload, subject: Subject, example: Example, backend: Backend) -> None:
+def run_workload(
+    workload: Workload, model_set: ModelSet, example: Example, backend: Backend
+) -> None:
     def take_rounds(nodes: list[Node]) -> None:
         run = _set_up(workload, nodes, example, backend)
         while True:
@@ -40,7 +40,7 @@ def run_workload(workload: Workload, subject: Subject, example: Example, backend
             if not backend.wants_another_round(workload):
                 return
 
-    on_twin(subject, backend, take_rounds)
+    on_twin(model_set, backend, take_rounds)
 
 
 def _take(part: Callable[[Run], _Result], run: Run) -> _Result:
@@ -54,51 +54,49 @@ def _take(part: Callable[[Run], _Result], run: Run) -> _Result:
         return part(run)
 
 
-def on_twin(subject: Subject, backend: Backend, work: Callable[[list[Node]], _Result]) -> _Result:
+def on_twin(
+    model_set: ModelSet, backend: Backend, work: Callable[[list[Node]], _Result]
+) -> _Result:
     """Call ``work`` with the layers of a new twin, of which nothing is left afterwards."""
 
     def run() -> _Result:
         try:
             with (
                 backend.copy.for_running(),
-                _as_a_rank(subject, backend),
+                _as_a_rank(model_set, backend),
                 backend.running(),
                 forcible(True),
             ):
-                return work(_make_twin(subject, backend))
+                return work(_make_twin(model_set, backend))
         except BaseException as error:
             forget_locals(error)
             raise
 
-    def note_caught(refusal: str, by_the_user: bool) -> None:
-        # The user's `try` may have skipped the rest of the step with it.
-        backend.assume(f"{refusal} The code caught that error.", UNBOUNDED if by_the_user else 0)
-
     try:
-        return run_isolated(run, on_caught=note_caught, writable=backend.caches())
+        return run_isolated(run, assume=backend.assume, writable=backend.caches())
     finally:
         with forcible(False):
             backend.clean_up()
 
 
 @contextmanager
-def _as_a_rank(subject: Subject, backend: Backend) -> Iterator[None]:
-    if not needs_ranks(backend.options, subject.mesh_shape):
+def _as_a_rank(model_set: ModelSet, backend: Backend) -> Iterator[None]:
+    if not needs_ranks(backend.options, model_set.mesh_shape):
         yield
         return
     backend.ranks = Ranks(
-        backend.options, backend.hardware, subject.mesh_shape, backend.copy, backend.device_type
+        backend.options, backend.hardware, model_set.mesh_shape, backend.copy, backend.device_type
     )
     with backend.ranks.joined():
         yield
 
 
-def _make_twin(subject: Subject, backend: Backend) -> list[Node]:
+def _make_twin(model_set: ModelSet, backend: Backend) -> list[Node]:
     with _blaming_the_copy("the model"):
-        for original, replacement in subject.replacements:
+        for original, replacement in model_set.replacements:
             backend.copy.treat_as(original, replacement)
-        retie(subject.model, backend.copy, backend.assume)
-        twin, others = backend.copy((subject.model, dict(subject.others)))
+        retie(model_set.model, backend.copy, backend.assume)
+        twin, others = backend.copy((model_set.model, dict(model_set.others)))
         if backend.ranks:
             backend.ranks.revive()
         nodes = layer_tree(twin, others)

@@ -19,20 +19,17 @@ from nbsize.guard.apart import run_apart, stop_if_interrupted
 from nbsize.hardware import nccl
 from nbsize.hardware.device import CPU, CUDA, Hardware
 from nbsize.inputs.given import GivenInputs
-from nbsize.models.named_models import other_models
-from nbsize.models.recognition import source_of
-from nbsize.models.spreadable import check_spreadable
-from nbsize.models.subject import Subject
+from nbsize.models.model_set import ModelSet, other_models
+from nbsize.models.recognition import check_spreadable, source_of
 from nbsize.options.declared import Options
 from nbsize.output.progress import Progress
 from nbsize.readers.source import Source
 from nbsize.readers.tree import layer_tree
 from nbsize.records.inventory import Inventory
 from nbsize.run import twin_inventory, what_if
-from nbsize.run.attempts import Attempts
 from nbsize.run.input_search import InputSearch
 from nbsize.run.meters import CpuMeter, CudaMeter
-from nbsize.run.passes import Pass, Passes
+from nbsize.run.passes import Attempts, Pass, Passes
 from nbsize.run.phantom_backend import PhantomBackend
 from nbsize.run.real_backend import RealBackend
 from nbsize.run.runner import run_workload
@@ -45,12 +42,12 @@ _Result = TypeVar("_Result")
 
 
 class _Stock:
-    """A subject with its inventory as it is, and as each precision casts it."""
+    """A model_set with its inventory as it is, and as each precision casts it."""
 
-    def __init__(self, subject: Subject, as_it_is: Inventory, notes: Sequence[str] = ()) -> None:
-        self.subject = subject
+    def __init__(self, model_set: ModelSet, as_it_is: Inventory, notes: Sequence[str] = ()) -> None:
+        self.model_set = model_set
         self.as_it_is = as_it_is
-        #: On how the subject differs from the user's model.
+        #: On how the model_set differs from the user's model.
         self.notes = notes
         self._by_dtype: dict[torch.dtype | None, Inventory] = {}
         self._altered: dict[Hashable, _Stock] = {}
@@ -59,16 +56,16 @@ class _Stock:
     def of(cls, source: Source, step: object) -> "_Stock":
         others = {} if step is None else other_models(step, source.module)
         inventory = source.read(others)
-        return cls(Subject(source.module, others, mesh_shape=inventory.mesh_shape), inventory)
+        return cls(ModelSet(source.module, others, mesh_shape=inventory.mesh_shape), inventory)
 
     def under(self, options: Options, source: Source) -> "_Stock":
         """Itself, or the stock of the model as ``quantize`` and ``lora`` alter it."""
         key = what_if.alteration_key(options)
         if key is not None and key not in self._altered:
             what_if.check_alterable(source, self.as_it_is, options)
-            subject, notes = what_if.alter(self.subject, options)
-            inventory = twin_inventory.of_altered(subject, self.as_it_is)
-            self._altered[key] = _Stock(subject, inventory, notes)
+            model_set, notes = what_if.alter(self.model_set, options)
+            inventory = twin_inventory.of_altered(model_set, self.as_it_is)
+            self._altered[key] = _Stock(model_set, inventory, notes)
         return self._altered.get(key, self)
 
     def inventory(self, dtype: torch.dtype | None, new_backend: _NewBackend) -> Inventory:
@@ -76,14 +73,14 @@ class _Stock:
             inventory = self.as_it_is
             if dtype is not None and not inventory.why_untraceable:
                 backend = new_backend(inventory)
-                inventory = twin_inventory.with_cast_weights(self.subject, inventory, backend)
+                inventory = twin_inventory.with_cast_weights(self.model_set, inventory, backend)
             self._by_dtype[dtype] = self.with_packed_sizes(inventory, new_backend)
         return self._by_dtype[dtype]
 
     def with_packed_sizes(self, inventory: Inventory, new_backend: _NewBackend) -> Inventory:
         if not inventory.has_unrun_quantizers:
             return inventory
-        return twin_inventory.with_packed_sizes(self.subject, inventory, new_backend(inventory))
+        return twin_inventory.with_packed_sizes(self.model_set, inventory, new_backend(inventory))
 
 
 class Session:
@@ -112,9 +109,9 @@ class Session:
         rounds = max(traced.trace.rounds(), 2 if traced.workload.name == "train" else 1)
         backend = RealBackend(sizing.options, sizing.hardware, self._report, rounds)
         stock = self._stocks[id(sizing.options.step)]
-        subject = stock.under(sizing.options, self.source).subject
+        model_set = stock.under(sizing.options, self.source).model_set
         self._apart(
-            functools.partial(run_workload, traced.workload, subject, traced.example, backend)
+            functools.partial(run_workload, traced.workload, model_set, traced.example, backend)
         )
         return backend.meter
 
@@ -135,7 +132,7 @@ class Session:
         options = dataclasses.replace(options, device=hardware)
         if options.checkpointing:
             check_choice(
-                layer_tree(self.source.module, stock.subject.others), options.checkpointing
+                layer_tree(self.source.module, stock.model_set.others), options.checkpointing
             )
         check_spreadable(self.source, stock.as_it_is, options)
         stock = stock.under(options, self.source)
@@ -162,12 +159,14 @@ class Session:
                 passes = Passes(reasons={"forward": inventory.why_untraceable})
             else:
                 backends = functools.partial(new_backend, options, inventory)
-                tracing = functools.partial(self._attempts.trace, stock.subject, hardware, backends)
+                tracing = functools.partial(
+                    self._attempts.trace, stock.model_set, hardware, backends
+                )
                 passes = self._search.trace(tracing, options)
             if options.parallel:
                 spread = passes.main and passes.main.inventory
                 backend = new_backend(options, inventory)
-                inventory = spread or twin_inventory.of_one_rank(stock.subject, backend)
+                inventory = spread or twin_inventory.of_one_rank(stock.model_set, backend)
             elif passes.main and passes.main.inventory:
                 inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
                 inventory = stock.with_packed_sizes(inventory, on_one_rank)

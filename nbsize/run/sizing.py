@@ -21,7 +21,7 @@ from nbsize.records import notes
 from nbsize.records.errors import TraceError
 from nbsize.records.inventory import Inventory
 from nbsize.records.trace import PassName
-from nbsize.run import quantizing, stand_ins
+from nbsize.run import assumptions
 from nbsize.run.passes import Passes
 
 
@@ -58,18 +58,18 @@ class Sizing:
     @functools.cached_property
     def assumptions(self) -> dict[str, float]:
         """Each sentence of the notes, with the bytes by which it could raise the peak."""
-        found = self.origin | stand_ins.of_input(self.passes)
+        found = self.origin | assumptions.of_input(self.passes)
         for traced in self.passes.traced.values():
             found |= traced.trace.assumptions
         for footprint in self.footprints.values():
-            found |= stand_ins.of_unregistered(footprint) | self._of_quantizing(footprint)
+            found |= assumptions.of_unregistered(footprint) | self._of_quantizing(footprint)
         if main := self.passes.main:
-            found |= stand_ins.of_recomputation(main, self.options, self.inventory)
+            found |= assumptions.of_recomputation(main, self.options, self.inventory)
             footprint = self.footprints[main.workload.name]
-            found |= stand_ins.of_unreached(main, footprint, self.inventory)
-            found |= stand_ins.of_device(self.options, self.hardware)
-            found |= stand_ins.of_nccl(self.hardware, self.inventory)
-            found = stand_ins.of_growth(self.growth or Counter()) | found
+            found |= assumptions.of_unreached(main, footprint, self.inventory)
+            found |= assumptions.of_device(self.options, self.hardware)
+            found |= assumptions.of_nccl(self.hardware, self.inventory)
+            found = assumptions.of_growth(self.growth or Counter()) | found
         return found | dict.fromkeys([*self.inventory.assumptions, *self.changes], 0)
 
     @functools.cached_property
@@ -106,18 +106,18 @@ class Sizing:
         """Those of ``assumptions`` that could bear on one pass's verdict."""
         traced = self.passes.traced[name]
         return (
-            stand_ins.of_growth(self.leaks.get(name, Counter()))
+            assumptions.of_growth(self.leaks.get(name, Counter()))
             | self.origin
-            | stand_ins.of_input(self.passes)
-            | stand_ins.of_batch(self.passes, self.options)
+            | assumptions.of_input(self.passes)
+            | assumptions.of_batch(self.passes, self.options)
             | traced.trace.assumptions
             | self._of_quantizing(self.footprints[name])
-            | stand_ins.of_unreached(traced, self.footprints[name], self.inventory)
-            | stand_ins.of_device(self.options, self.hardware)
+            | assumptions.of_unreached(traced, self.footprints[name], self.inventory)
+            | assumptions.of_device(self.options, self.hardware)
         )
 
     def _of_quantizing(self, footprint: Footprint) -> dict[str, float]:
-        return quantizing.doubts_of(footprint, self.inventory, self.options, self.hardware)
+        return assumptions.of_quantizing(footprint, self.inventory, self.options, self.hardware)
 
     def growth_in(self, name: PassName) -> int:
         return self.leaks.get(name, Counter()).total()
@@ -146,7 +146,7 @@ class Sizing:
             "input_assumed": bool(example and example.origin),
             "batch_size": example.batch_size if example else None,
         }
-        if stand_ins.of_batch(self.passes, self.options):
+        if assumptions.of_batch(self.passes, self.options):
             facts["batch_assumed"] = True
         train = self.passes.traced.get("train")
         if train and "optimizer" not in self.options.given:

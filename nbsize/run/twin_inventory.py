@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from nbsize.analysis.weight_columns import weight_tensors
-from nbsize.models.subject import Subject
+from nbsize.models.model_set import ModelSet
 from nbsize.readers.module import read_layers
 from nbsize.readers.packing import NEEDS_COPY, PROBLEMS
 from nbsize.readers.tree import layer_tree
@@ -15,12 +15,14 @@ from nbsize.run.phantom_backend import PhantomBackend
 from nbsize.run.runner import on_twin
 
 
-def with_cast_weights(subject: Subject, inventory: Inventory, backend: PhantomBackend) -> Inventory:
-    return with_weights_of(on_twin(subject, backend, read_layers), inventory)
+def with_cast_weights(
+    model_set: ModelSet, inventory: Inventory, backend: PhantomBackend
+) -> Inventory:
+    return with_weights_of(on_twin(model_set, backend, read_layers), inventory)
 
 
-def of_one_rank(subject: Subject, backend: PhantomBackend) -> Inventory:
-    on_twin(subject, backend, lambda nodes: None)
+def of_one_rank(model_set: ModelSet, backend: PhantomBackend) -> Inventory:
+    on_twin(model_set, backend, lambda nodes: None)
     assert backend.inventory_after is not None
     return backend.inventory_after
 
@@ -41,9 +43,9 @@ def with_weights_of(twin: Inventory, original: Inventory) -> Inventory:
     return dataclasses.replace(twin, layers=layers, storages=original.storages)
 
 
-def of_altered(subject: Subject, original: Inventory) -> Inventory:
+def of_altered(model_set: ModelSet, original: Inventory) -> Inventory:
     """An altered copy is on the meta device. Its tensors are listed where the model's are."""
-    inventory = read_layers(layer_tree(subject.model, subject.others))
+    inventory = read_layers(layer_tree(model_set.model, model_set.others))
     devices: dict[str | None, str | None] = {}
     for layer in reversed(original.layers):
         if weights := weight_tensors(layer):
@@ -58,7 +60,9 @@ def of_altered(subject: Subject, original: Inventory) -> Inventory:
     return inventory
 
 
-def with_packed_sizes(subject: Subject, inventory: Inventory, backend: PhantomBackend) -> Inventory:
+def with_packed_sizes(
+    model_set: ModelSet, inventory: Inventory, backend: PhantomBackend
+) -> Inventory:
     """Runs the quantizers that tell their widths and scales in no other way."""
     recorder = backend.recorder
     reasons = dict(inventory.reasons)
@@ -67,7 +71,7 @@ def with_packed_sizes(subject: Subject, inventory: Inventory, backend: PhantomBa
         return recorder.values.exact_number(recorder.adopt(tensor))
 
     try:
-        probed = on_twin(subject, backend, lambda nodes: read_layers(nodes, evaluate))
+        probed = on_twin(model_set, backend, lambda nodes: read_layers(nodes, evaluate))
     except TraceError as error:
         reasons[NEEDS_COPY] += f" {error}"
         return dataclasses.replace(inventory, reasons=reasons, has_unrun_quantizers=False)

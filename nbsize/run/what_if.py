@@ -18,8 +18,7 @@ from nbsize.libraries import peft
 from nbsize.libraries.linear_layers import unfuse_encoder_layers
 from nbsize.libraries.transformers import quantized_loading
 from nbsize.models.keras.source import KerasSource
-from nbsize.models.meta_copy import MetaCopy
-from nbsize.models.subject import Subject
+from nbsize.models.model_set import MetaCopy, ModelSet
 from nbsize.options.declared import Options
 from nbsize.options.library_configs import describe_lora, describe_quantize
 from nbsize.readers.source import Source
@@ -70,10 +69,10 @@ def check_alterable(source: Source, inventory: Inventory, options: Options) -> N
         )
 
 
-def alter(subject: Subject, options: Options) -> tuple[Subject, list[str]]:
-    """The altered subject, and sentences for the notes. A step's other models stay as they are."""
+def alter(model_set: ModelSet, options: Options) -> tuple[ModelSet, list[str]]:
+    """The altered model_set, and sentences for the notes. A step's other models stay as they are."""
     with isolated():
-        copy = MetaCopy(subject)
+        copy = MetaCopy(model_set)
         model, notes = Source(copy.model).unwrapped, copy.assumptions
         with torch.device("meta"):
             if options.quantize is not None:
@@ -84,7 +83,7 @@ def alter(subject: Subject, options: Options) -> tuple[Subject, list[str]]:
                 nn.Module.requires_grad_(model, False)
         if unfuse_encoder_layers(model):
             notes.append(UNFUSED)
-        return copy.as_subject(), notes
+        return copy.as_model_set(), notes
 
 
 def reasons(options: Options, passes: Passes) -> dict[str, str]:

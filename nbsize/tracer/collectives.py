@@ -6,7 +6,8 @@ ops, and a step that reads a gathered length or a reduced count gets a sensible 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from nbsize.introspect import distributed_internals, torch_internals
 from nbsize.introspect.distributed_internals import group_size
+from nbsize.introspect.patching import diverted
 from nbsize.introspect.tensors import logical_bytes, tensors_in
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.trace import Allocation
 from nbsize.records.units import round_up
 from nbsize.tracer.phantom import Phantom, alias, records_in
+from nbsize.tracer.recorder import Recorder
 
 if TYPE_CHECKING:
     from nbsize.tracer.dispatch import Tracer
@@ -199,3 +202,57 @@ _FSDP_COPIES: dict[str, Callable[["Tracer", Arguments], Any]] = {
     "split_with_sizes_copy": _copy_out,
     "chunk_cat": _chunk_cat,
 }
+
+
+# DTensor and FSDP, beyond their collectives.
+
+_LIST_OPS = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")
+
+
+def has_dtensor_lists(op: Op, args: Sequence[Any]) -> bool:
+    first = args[0] if args else None
+    return (
+        isinstance(first, list | tuple)
+        and len(first) > 1
+        and distributed_internals.is_dtensor(first[0])
+        and op.name().startswith(_LIST_OPS)
+        # One tensor of scalars would have to be taken apart too.
+        and not (op.name().endswith(".Tensor") and "scalars" in torch_internals.argument_names(op))
+    )
+
+
+def one_at_a_time(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a ``foreach`` op on DTensors one tensor at a time, which takes the same memory.
+
+    DTensor plans such an op in time that is quadratic in the lists' length, and never reuses the
+    plan. A model has few distinct shapes, so nearly all plans for single tensors are cached.
+    """
+    count = len(args[0])
+
+    def part(value: Any, index: int) -> Any:
+        is_per_tensor = isinstance(value, list | tuple) and len(value) == count
+        return value[index : index + 1] if is_per_tensor else value
+
+    results = [
+        op(*(part(item, index) for item in args), **{k: part(v, index) for k, v in kwargs.items()})
+        for index in range(count)
+    ]
+    return None if results[0] is None else [tensor for result in results for tensor in result]
+
+
+def following_streams(recorder: Recorder) -> AbstractContextManager[None]:
+    """Record which of FSDP's streams each op runs on, since each has its own allocator pools.
+
+    FSDP sees phantoms on the CPU, so it uses ``torch.cpu``'s streams where it would use CUDA's.
+    """
+    numbers: dict[object, int] = {torch.cpu.current_stream(): 0}
+
+    @contextmanager
+    def running_on(original: object, stream: object) -> Iterator[None]:
+        before, recorder.stream = recorder.stream, numbers.setdefault(stream, len(numbers))
+        try:
+            yield
+        finally:
+            recorder.stream = before
+
+    return diverted(torch.cpu, "stream", running_on)

@@ -16,11 +16,9 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.records.errors import RuleError, TraceError
 from nbsize.records.limits import MAX_OPS, LimitError
 from nbsize.records.trace import Allocation, GradientSum
-from nbsize.tracer.collectives import handler_for_collective
-from nbsize.tracer.dtensor_lists import has_dtensor_lists, one_at_a_time
+from nbsize.tracer.collectives import handler_for_collective, has_dtensor_lists, one_at_a_time
 from nbsize.tracer.kernels.common import SPARSE_SCRATCH
 from nbsize.tracer.kernels.rules import KernelRules, rule_error, rule_name
-from nbsize.tracer.long_views import LONGEST_CHAIN, LongView
 from nbsize.tracer.op_cache import (
     LIST,
     TENSOR,
@@ -31,13 +29,20 @@ from nbsize.tracer.op_cache import (
     map_tensors,
     work_out,
 )
-from nbsize.tracer.phantom import Phantom, new_phantom, new_storage, phantom_over, point_at
+from nbsize.tracer.phantom import (
+    LONGEST_CHAIN,
+    LongView,
+    Phantom,
+    is_dense,
+    new_phantom,
+    new_storage,
+    phantom_over,
+    point_at,
+)
 from nbsize.tracer.quantized_tensors import run_uncached
-from nbsize.tracer.real_ops import is_dense, run_for_real
+from nbsize.tracer.real_ops import SPARSE_RULES, run_for_real
 from nbsize.tracer.recorder import Recorder
-from nbsize.tracer.sparse_updates import SPARSE_RULES
-from nbsize.tracer.storage import StorageRecord
-from nbsize.tracer.versions import Version, Write
+from nbsize.tracer.storage import StorageRecord, Version, Write
 from nbsize.tracer.working_memory import WorkingMemory
 
 Handler = Callable[..., Any]

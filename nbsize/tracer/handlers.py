@@ -10,21 +10,30 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.stack import is_called_by
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer import distinct_values
 from nbsize.tracer.dispatch import Handler, Tracer, traced
 from nbsize.tracer.kernels.rules import KernelRules, TraceAccess
 from nbsize.tracer.op_cache import form_of, layout_of
-from nbsize.tracer.phantom import Phantom, phantom_over, point_at
+from nbsize.tracer.phantom import Phantom, is_dense, phantom_over, point_at
 from nbsize.tracer.quantized_tensors import QUANTIZING_OPS, run_uncached
-from nbsize.tracer.real_ops import is_dense
 from nbsize.tracer.spaces import Residence
-from nbsize.tracer.storage import PhantomStorage, record_of
-from nbsize.tracer.values import TooLargeError
-from nbsize.tracer.versions import Version
+from nbsize.tracer.storage import PhantomStorage, Version, record_of
+from nbsize.tracer.values.replay import TooLargeError
 
 aten = torch.ops.aten
 
 _MOST_CHECKED_INDICES = 2**20
+#: Their results are as long as the input has distinct values.
+_UNIQUE_OPS = (
+    aten._unique.default,
+    aten._unique2.default,
+    aten.unique_consecutive.default,
+    aten.unique_dim.default,
+    aten.unique_dim_consecutive.default,
+)
+ALL_DISTINCT = (
+    "The input of unique is too large to compute, so all its values are taken to be distinct, "
+    "which is the upper bound."
+)
 
 
 def handlers_for(rules: KernelRules, as_layer: Callable[..., Any]) -> dict[Op, Handler]:
@@ -43,7 +52,7 @@ def handlers_for(rules: KernelRules, as_layer: Callable[..., Any]) -> dict[Op, H
         aten.set_.source_Storage: _set_storage,
         aten.set_.source_Storage_storage_offset: _set_storage,
     }
-    handlers |= {op: functools.partial(distinct_values.unique, op) for op in distinct_values.OPS}
+    handlers |= {op: functools.partial(_unique, op) for op in _UNIQUE_OPS}
     for quantize in filter(None, map(torch_internals.find_op, QUANTIZING_OPS)):
         handlers[quantize] = functools.partial(_uncached, quantize)
     for name, rule in rules.expansions.items():
@@ -192,3 +201,38 @@ def _set_storage(tracer: Tracer, tensor: torch.Tensor, storage: Any, *layout: An
     offset, shape, *strides = layout or (0, [storage.nbytes() // tensor.element_size()])
     point_at(tensor, storage, (shape, strides[0] if strides else [], offset, tensor.dtype))
     return tensor
+
+
+def _unique(op: Op, tracer: Tracer, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    named = torch_internals.named_arguments(op, args, kwargs)
+    try:
+        results: tuple[torch.Tensor, ...] = tracer.run(op, args, kwargs)
+    except TooLargeError:
+        tracer.recorder.trace.assume(ALL_DISTINCT)
+        with tracer:
+            results = _all_distinct(named)[: len(torch_internals.result_types(op))]
+        tracer.recorder.op(op.name())
+        tracer.working_memory.add_to_last_op(op, results, args, kwargs)
+    if not tracer.hardware.is_cuda or named.get("dim") is not None:
+        return results
+    with tracer:
+        return tuple(_in_room_for(named["self"].numel(), item) for item in results)
+
+
+def _all_distinct(args: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    values, dim = args["self"], args.get("dim")
+    shape = values.shape if dim is None else values.shape[dim : dim + 1 or None]
+    copy = values.clone(memory_format=torch.contiguous_format)
+    has_inverse, has_counts = args["return_inverse"], args.get("return_counts")
+    return (
+        copy.flatten() if dim is None else copy,
+        torch.arange(shape.numel()).view(shape) if has_inverse else torch.arange(0),
+        torch.ones(shape.numel() if has_counts else 0, dtype=torch.long),
+    )
+
+
+def _in_room_for(count: int, result: torch.Tensor) -> torch.Tensor:
+    """CUDA's kernel allocates for ``count`` distinct values, and never gives the rest back."""
+    if not 0 < result.numel() < count:
+        return result
+    return result.new_empty(count)[: len(result)].copy_(result)

@@ -1,6 +1,6 @@
-"""Looks in a twin's layers and optimizers, and records which allocations they hold as what."""
+"""Looks in layers and optimizers, and records which allocations they hold as what."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -26,11 +26,19 @@ from nbsize.tracer.storage import StorageRecord, record_of
 class Holders:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.nodes: list[Node] = []
+        #: Gives the layers as they are now.
+        self.nodes: Callable[[], list[Node]] = list
         self.differentiable_inputs: list[torch.Tensor] = []
         self.layers_with_gradients: set[str] = set()
         #: The classes of those that have stepped.
         self.optimizers: set[type] = set()
+
+    def register(self, inventory: Inventory) -> None:
+        """Its real storages will count as weights, and so must not count again when read."""
+        known = self._recorder.registered
+        self._recorder.registered = (
+            None if inventory.storages is None else inventory.storages | (known or set())
+        )
 
     def record_weights(self, inventory: Inventory) -> None:
         """The inventory gives the sizes, since it knows shared memory and what C++ objects hold."""
@@ -45,26 +53,42 @@ class Holders:
                     continue
                 form = weight.shape, weight.dtype
                 allocation = Allocation(weight.nbytes, op, layer.name, "weight", form)
-                tensor = tensors.get((layer.name, weight.name))
-                record = record_of(tensor) if isinstance(tensor, Phantom) else None
-                # One that has a storage to itself is freed if the step replaces it.
-                if record and record.allocation is None and record.version.nbytes == weight.nbytes:
-                    record.allocation = recorder.allocate(allocation, holder=record)
-                    recorder.uses[record.allocation] = "weight"
-                    record.is_weight = True
-                    if is_split and weight.device == "cpu":
-                        record.residence = Residence("chosen")
-                    recorder.spaces.settle(record, record.residence)
-                else:
-                    recorder.allocate(allocation)
+                stays_on_host = is_split and weight.device == "cpu"
+                self._record_weight(
+                    tensors.get((layer.name, weight.name)), allocation, stays_on_host
+                )
         self._label_parameters()
+
+    def _record_weight(
+        self, tensor: torch.Tensor | None, allocation: Allocation, stays_on_host: bool
+    ) -> None:
+        recorder = self._recorder
+        records = [] if tensor is None else recorder.records_of(tensor)
+        if any(record.allocation is not None and not record.is_weight for record in records):
+            # The trace saw this memory being made or read before its layer was first called.
+            for record in records:
+                recorder.hold(record.allocation, "weight", allocation.layer)
+                record.version.from_weights = True
+            return
+        is_wrapper = tensor is not None and not isinstance(tensor, Phantom) and records_in(tensor)
+        record = records[0] if records and not is_wrapper else None
+        # A weight that has a storage to itself is freed if the step replaces it.
+        if record and record.allocation is None and record.version.nbytes == allocation.nbytes:
+            record.allocation = recorder.allocate(allocation, holder=record)
+            recorder.uses[record.allocation] = "weight"
+            record.is_weight = True
+            if stays_on_host:
+                record.residence = Residence("chosen")
+            recorder.spaces.settle(record, record.residence)
+        else:
+            recorder.allocate(allocation)
 
     def record_attributes(self, inventory: Inventory) -> None:
         """Tensors that layers hold without having registered them."""
         recorder = self._recorder
         op = recorder.op("attributes", ROOT)
         for layer, attribute, tensor in self._attribute_tensors(inventory):
-            for record in records_in(tensor):
+            for record in recorder.records_of(tensor):
                 if record.allocation is None:
                     nbytes = record.version.nbytes
                     allocation = Allocation(nbytes, op, layer, "unregistered", record.form)
@@ -84,9 +108,9 @@ class Holders:
             if (layer, name) not in known:
                 self.hold([tensor], "weight", layer)
 
-    def find_replaced_weights(self, inventory: Inventory) -> None:
+    def find_replaced_weights(self, inventory: Inventory | None = None) -> None:
         """Parameters, buffers and attributes that the step has put new tensors in."""
-        for layer, _, tensor in self._attribute_tensors(inventory):
+        for layer, _, tensor in self._attribute_tensors(inventory) if inventory else ():
             self.hold([tensor], "unregistered", layer)
         for (layer, _), tensor in self._registered_tensors().items():
             self.hold([tensor], "weight", layer)
@@ -94,7 +118,7 @@ class Holders:
     def unreached_layers(self, called: set[str]) -> set[str]:
         """Those that were not called and have parameters, none of which an op has read."""
         unread: dict[str, bool] = {}
-        for layer, parameter in owned_parameters([n for n in self.nodes if n.name not in called]):
+        for layer, parameter in owned_parameters([n for n in self.nodes() if n.name not in called]):
             is_unread = all(record.is_unread for record in records_in(parameter))
             if self._recorder.has_ranks and self.layers_with_gradients and parameter.requires_grad:
                 # FSDP reads every weight in order to gather it.
@@ -104,7 +128,7 @@ class Holders:
 
     def empty_layers(self) -> None:
         """Have each layer in turn drop what it holds, to see what that frees. It ends the twin."""
-        for node in reversed(self.nodes):
+        for node in reversed(self.nodes()):
             self._recorder.mark(Emptied(node.name))
             state = vars(node.module)
             for name in state.keys() - torch_internals.MODULE_MACHINERY:
@@ -117,7 +141,7 @@ class Holders:
         owners = [(INPUT, tensor) for tensor in self.differentiable_inputs]
         gradients = [
             (layer, tensor.grad)
-            for layer, tensor in [*owners, *reversed(list(owned_parameters(self.nodes)))]
+            for layer, tensor in [*owners, *reversed(list(owned_parameters(self.nodes())))]
             if tensor.is_leaf and tensor.grad is not None
         ]
         self.layers_with_gradients.update(layer for layer, _ in gradients)
@@ -139,7 +163,9 @@ class Holders:
             # LBFGS files the history of all parameters under the first.
             is_per_layer = not isinstance(optimizer, torch.optim.LBFGS)
             self.hold(
-                _state_tensors(state), "optimizer", _layer_of(parameter) if is_per_layer else ROOT
+                _state_tensors(state),
+                "optimizer",
+                self._layer_of(parameter) if is_per_layer else ROOT,
             )
         # Without a GPU, a paged optimizer makes ordinary tensors.
         has_host = self._recorder.spaces.has_host
@@ -161,9 +187,15 @@ class Holders:
             if type(tensor) is Phantom:
                 self._recorder.hold(record_of(tensor).allocation, use, layer)
                 continue
-            allocations = [record.allocation for record in records_in(tensor)]
+            allocations = [record.allocation for record in self._recorder.records_of(tensor)]
             for allocation in allocations + real_allocations(self._recorder, tensor):
                 self._recorder.hold(allocation, use, layer)
+
+    def hold_inputs(self, tensors: list[torch.Tensor]) -> None:
+        for record in (record for item in tensors for record in self._recorder.records_of(item)):
+            self._recorder.note_read(record)
+            if record.allocation not in self._recorder.uses:
+                self._recorder.hold(record.allocation, "input", INPUT)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         position = self._recorder.position
@@ -174,7 +206,7 @@ class Holders:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.is_leaf and parameter.grad is not None:
-                    self.hold([parameter.grad], "grad", _layer_of(parameter))
+                    self.hold([parameter.grad], "grad", self._layer_of(parameter))
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         # What an optimizer keeps inside a forward, as in meta-learning, is an activation.
@@ -183,17 +215,23 @@ class Holders:
             self._find_state(optimizer)
             self._recorder.position.after_optimizer_step()
 
+    def _layer_of(self, parameter: object) -> str:
+        records = (
+            self._recorder.records_of(parameter) if isinstance(parameter, torch.Tensor) else []
+        )
+        return records[0].layer if records else ROOT
+
     def _label_parameters(self) -> None:
         """In reverse, so that a shared storage goes to its first owner."""
-        for layer, parameter in reversed(list(owned_parameters(self.nodes))):
-            for record in records_in(parameter):
+        for layer, parameter in reversed(list(owned_parameters(self.nodes()))):
+            for record in self._recorder.records_of(parameter):
                 record.layer = layer
 
     def _attribute_tensors(
         self, inventory: Inventory
     ) -> Iterator[tuple[str, TensorRecord, torch.Tensor]]:
         """Those under the names that the inventory counts."""
-        for node, layer in zip(self.nodes[::-1], inventory.layers[::-1], strict=True):
+        for node, layer in zip(self.nodes()[::-1], inventory.layers[::-1], strict=True):
             counted = {
                 item.name: item
                 for item in layer.tensors
@@ -206,7 +244,7 @@ class Holders:
     def _registered_tensors(self) -> dict[tuple[str, str], torch.Tensor]:
         return {
             (node.name, name): distributed_internals.local_part(tensor)
-            for node in self.nodes
+            for node in self.nodes()
             for own in (torch_internals.own_parameters, torch_internals.own_buffers)
             for name, tensor in own(node.module)
         }
@@ -222,8 +260,3 @@ def _enclosing(first: str, second: str) -> str:
     pairs = zip(first.split("."), second.split("."), strict=False)
     shared = takewhile(lambda pair: pair[0] == pair[1], pairs)
     return ".".join(name for name, _ in shared) or ROOT
-
-
-def _layer_of(parameter: object) -> str:
-    records = records_in(parameter) if isinstance(parameter, torch.Tensor) else []
-    return records[0].layer if records else ROOT

@@ -44,6 +44,11 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         _active.reset(token)
 
 
+def is_innermost(tracer: Tracer) -> bool:
+    """False while the traced code is itself sizing something, with a tracer of its own."""
+    return _active.get(None) is tracer
+
+
 @functools.cache
 def _register(name: str) -> None:
     if op := torch_internals.find_op(name):
@@ -92,7 +97,17 @@ def _ctc_loss(proceed: Redispatch, scores: Any, targets: Any, *args: Any) -> Any
     return torch.ops.aten.ctc_loss.Tensor(scores, targets, *lengths, *args[2:])
 
 
-_REWRITTEN: Rules = {"_pad_packed_sequence": _pad_packed, "ctc_loss.IntList": _ctc_loss}
+def _may_take_data(proceed: Redispatch, tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """torch asks this before ``tensor.data = data``, which would cost a real tensor its values."""
+    is_real = not isinstance(tensor, Phantom)
+    return not (is_real and isinstance(data, Phantom)) and bool(proceed(tensor, data))
+
+
+_REWRITTEN: Rules = {
+    "_pad_packed_sequence": _pad_packed,
+    "ctc_loss.IntList": _ctc_loss,
+    "_has_compatible_shallow_copy_type": _may_take_data,
+}
 
 
 def _higher_order(name: str) -> Callable[..., Any]:

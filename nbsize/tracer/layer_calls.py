@@ -1,4 +1,4 @@
-"""Follows the calls of a twin's layers: which is running, what it reads and what it returns."""
+"""Follows the calls of the layers: which is running, what it reads and what it returns."""
 
 import functools
 from collections.abc import Callable
@@ -51,20 +51,29 @@ class CallTracker:
         #: Parametrizations, which compute a layer's weight and leave that layer a leaf.
         self._weight_makers: set[str] = set()
 
-    def attach(self, nodes: list[Node]) -> None:
-        scripted: set[str | None] = set()
+    def introduce(self, nodes: list[Node]) -> None:
+        """Learn which layers are special. Their calls must then be made through ``call``."""
+        scripted = {node.name for node in nodes if isinstance(node.module, torch.jit.ScriptModule)}
         for node in nodes:
             if node.parent in scripted:
                 self.recorder.trace.hidden_layers.add(node.name)
             if isinstance(node.module, ParametrizationList):
                 self._weight_makers.add(node.name)
+
+    def attach(self, nodes: list[Node]) -> None:
+        """Change the layers for good, so that they report their own calls. It is for a twin."""
+        self.introduce(nodes)
+        for node in nodes:
             torch_internals.wrap_call(node.module, functools.partial(self._wrap_call, node.name))
-            if isinstance(node.module, torch.jit.ScriptModule):
-                scripted.add(node.name)
-            else:
+            if not isinstance(node.module, torch.jit.ScriptModule):
                 # Some models call `layer.forward(x)`, which goes round `__call__`.
                 forward = self._wrap_forward(node.name, node.module.forward)
                 override(node.module, forward=forward)
+
+    def call(
+        self, layer: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        return self._run(_OpenCall(layer, False), function, args, kwargs)
 
     def as_layer(self, weight: torch.Tensor, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function`` as the layer that owns ``weight``, for a part of a fused kernel."""
@@ -72,7 +81,7 @@ class CallTracker:
         layer = record_of(weight).layer if isinstance(weight, Phantom) else running
         if layer == running:
             return function(*args)
-        return self._run(_OpenCall(layer, False), function, args, {})
+        return self.call(layer, function, args, {})
 
     def _wrap_call(self, layer: str, call: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._run(_OpenCall(layer, True), call, args, kwargs)
@@ -82,7 +91,7 @@ class CallTracker:
             if self._calls and self._calls[-1].layer == layer and self._calls[-1].awaits_forward:
                 self._calls[-1].awaits_forward = False
                 return forward(*args, **kwargs)
-            return self._run(_OpenCall(layer, False), forward, args, kwargs)
+            return self.call(layer, forward, args, kwargs)
 
         # Libraries inspect the signature of `forward`, and patch it through its function.
         vars(tracked).update(__wrapped__=forward)

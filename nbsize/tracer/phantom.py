@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -133,6 +134,21 @@ def phantom_class(cls: type[torch.Tensor]) -> type[Phantom]:
     return type(cls.__name__, (Phantom, cls), namespace)
 
 
+def as_subclass(
+    original: Callable[..., Any],
+    cls: type[torch.Tensor],
+    data: torch.Tensor,
+    require_grad: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """In place of torch's function, which runs an op where no tracer can answer it."""
+    if not isinstance(data, Phantom):
+        return original(cls, data, require_grad, **kwargs)
+    made = alias(data, phantom_class(cls))
+    with torch_internals.without_subclass_functions():
+        return made.requires_grad_(require_grad)
+
+
 def new_storage(record: StorageRecord) -> PhantomStorage:
     hollow = torch_internals.hollow_tensor(
         Phantom, (record.version.nbytes,), dtype=torch.uint8, device=_CPU
@@ -160,6 +176,10 @@ def _claim_storage(hollow: torch.Tensor, record: StorageRecord) -> PhantomStorag
     return cast(PhantomStorage, storage)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
 def records_in(tensor: torch.Tensor) -> list[StorageRecord]:
     """Of a phantom, or of the phantoms that a tensor subclass wraps."""
     if isinstance(tensor, Phantom):
@@ -185,3 +205,52 @@ def point_at(phantom: torch.Tensor, storage: torch.UntypedStorage, layout: Layou
 def alias(phantom: torch.Tensor, cls: type[Phantom]) -> Phantom:
     """A new leaf of class ``cls`` over the same storage."""
     return phantom_over(phantom.untyped_storage(), layout_of(phantom), cls)
+
+
+LONGEST_CHAIN = 32
+
+
+class LongView(Phantom):
+    """A phantom at the end of a long chain of views, as in a loop of ``x = x[1:]``.
+
+    For a view of a tensor subclass, autograd keeps every step from the base to that view, which
+    would cost quadratic memory. So the end of a long chain is exchanged for a direct view of the
+    base, which has the same place in the autograd graph. Only such phantoms pay for
+    ``__torch_function__``.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        def shortened(view: LongView) -> torch.Tensor:
+            is_new = not any(view is arg for arg in args)
+            return _as_direct_view(view) if is_new else view
+
+        with torch_internals.without_subclass_functions():
+            result = func(*args, **(kwargs or {}))
+            is_plain = isinstance(result, LongView) or type(result) in (list, tuple)
+            return map_tensors(shortened, result, LongView) if is_plain else result
+
+
+def _as_direct_view(view: LongView) -> torch.Tensor:
+    base = torch_internals.view_base(view)
+    if base is None or base.dtype != view.dtype:
+        return view
+    direct: torch.Tensor = _DirectView.apply(view, [base])
+    # A view that a custom function returns would otherwise be read-only.
+    torch_internals.copy_view_permissions(view, direct)
+    if isinstance(direct, Phantom):
+        direct.sources, direct.returned = view.sources, view.returned
+    return direct
+
+
+class _DirectView(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, view: torch.Tensor, base: list[torch.Tensor]) -> torch.Tensor:
+        """The base is in a list so that autograd does not take it for an input."""
+        return base[0].as_strided(view.shape, view.stride(), view.storage_offset())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient, None

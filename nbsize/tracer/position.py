@@ -12,24 +12,58 @@ engine running, an optimizer's hooks. So any step is divided alike, whoever wrot
 | Anything after the optimizer's step | ``end`` |
 """
 
+import os
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
 from typing import Generic, TypeVar
 
 import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.patching import do_nothing
-from nbsize.introspect.stack import is_inside
+from nbsize.introspect.stack import OUR_FOLDER, TORCH_FOLDER, is_inside
 from nbsize.records.schema import INPUT, LOSS, ROOT
 from nbsize.records.trace import Phase, SourceLine
-from nbsize.tracer.source_lines import source_line
 
 _PHASE_OF_CALL: dict[str, Phase] = {INPUT: "start", LOSS: "loss"}
 
 _Origin = TypeVar("_Origin")
+
+
+#: torch and nbsize run code through ``contextlib``, ``copy`` and ``threading``.
+_STANDARD_LIBRARY = (f"{Path(os.__file__).parent}{os.sep}", "<frozen ")
+
+
+class _IsMachinery(dict[str, bool]):
+    """By a file's path. It is asked about every frame under every op, so a hit runs no Python."""
+
+    def __missing__(self, path: str) -> bool:
+        # Outside a virtual environment, packages are installed inside the standard library.
+        is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+        self[path] = is_standard or path.startswith((TORCH_FOLDER, OUR_FOLDER))
+        return self[path]
+
+
+_IS_MACHINERY = _IsMachinery()
+
+
+def is_machinery(frame: FrameType) -> bool:
+    """Whether it runs code of torch, nbsize or Python itself."""
+    return _IS_MACHINERY[frame.f_code.co_filename]
+
+
+def source_line(frame: FrameType | None) -> SourceLine | None:
+    """The innermost line outside torch, nbsize and Python itself, from ``frame`` outwards."""
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not _IS_MACHINERY[path]:
+            return path, frame.f_lineno
+        frame = frame.f_back
+    return None
 
 
 class _ByNode(Generic[_Origin]):
@@ -58,6 +92,8 @@ class Position:
         self.layers: list[str] = []
         #: Called with True when a backward starts, and with False when it has finished.
         self.on_backward: Callable[[bool], None] = do_nothing
+        #: Called when autograd records an op after an optimizer's step, outside any layer.
+        self.on_graph_after_step: Callable[[], None] = do_nothing
         #: In inference, what a step does with the model's output is still part of forward.
         self.has_loss = True
         self._phase_of_layers: Phase = "forward"
@@ -113,6 +149,8 @@ class Position:
             self._line_of_this_op = source_line(sys._getframe(3))
             self._node_sources.set_from(self._next_node, self._line_of_this_op)
             self._next_node = next_node
+            if self.phase == "end":
+                self.on_graph_after_step()
 
     def before_seed_gradient(self) -> None:
         """``backward()`` makes its first gradient before it starts the engine."""
@@ -149,7 +187,7 @@ class Position:
 
     def close(self) -> None:
         """A phantom that outlives the trace leads here, and must not keep the twin alive."""
-        self.on_backward = do_nothing
+        self.on_backward = self.on_graph_after_step = do_nothing
 
     def _follow_engine(self) -> None:
         if torch_internals.is_in_backward():

@@ -22,8 +22,8 @@ from nbsize.tracer.op_cache import map_tensors, written_tensors
 from nbsize.tracer.phantom import phantom_over
 from nbsize.tracer.real_ops import run_for_real
 from nbsize.tracer.recorder import Recorder
-from nbsize.tracer.value_reads import ASSUMED_VALUES
-from nbsize.tracer.versions import Version
+from nbsize.tracer.storage import Version
+from nbsize.tracer.values.reads import ASSUMED_VALUES
 
 #: Ops whose meta kernels return a tensor that is not quantized.
 QUANTIZING_OPS = ("quantize_per_tensor", "quantize_per_tensor.tensor_qparams")

@@ -4,8 +4,8 @@ These are ops whose result depends on values, ops without a meta kernel, and ops
 quantized or nested tensors, which have no weightless form and stay real throughout a trace.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -22,15 +22,10 @@ from nbsize.tracer.op_cache import (
     view_of,
     written_tensors,
 )
-from nbsize.tracer.phantom import phantom_over
+from nbsize.tracer.phantom import is_dense, phantom_over
 from nbsize.tracer.recorder import Recorder
-from nbsize.tracer.storage import record_of
-from nbsize.tracer.values import may_write_undeclared, run_seeded
-from nbsize.tracer.versions import Version
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+from nbsize.tracer.storage import Version, record_of
+from nbsize.tracer.values.replay import may_write_undeclared, run_seeded
 
 
 def run_for_real(recorder: Recorder, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -116,3 +111,43 @@ def _version(real: torch.Tensor, from_weights: bool) -> Version:
     version = Version(storage.nbytes(), real.dtype, from_weights, None)
     version.data = storage
     return version
+
+
+# An optimizer combines a dense tensor with a sparse one when it updates a sparse embedding. To run
+# such an op for real would need the whole dense table, so these rules stand in for it.
+
+aten = torch.ops.aten
+
+
+class _Tracing(Protocol):
+    recorder: Recorder
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
+def _update_in_place(tracer: _Tracing, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
+    record = record_of(tracer.recorder.adopt(dense))
+    tracer.recorder.note_read(record)
+    record.forget_values()
+    return dense
+
+
+def _update_a_copy(tracer: _Tracing, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
+    return _update_in_place(tracer, tracer.run(aten.clone.default, (dense,), {}), sparse)
+
+
+def _select_rows(tracer: _Tracing, dense: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """The result has the mask's indices. Its values decide no allocation, so any will do."""
+    with torch_internals.plain_torch():
+        result = mask.detach().to(dense.dtype, copy=True)
+    record_real(tracer.recorder, result, tracer.recorder.op("aten::sparse_mask"), set())
+    return result
+
+
+SPARSE_RULES: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.add_.Tensor: _update_in_place,
+    aten.sub_.Tensor: _update_in_place,
+    aten.add.Tensor: _update_a_copy,
+    aten.sub.Tensor: _update_a_copy,
+    aten.sparse_mask.default: _select_rows,
+}

@@ -3,10 +3,10 @@
 import math
 import sys
 import weakref
-from collections.abc import Container
 from typing import cast
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.distributed_internals import is_communicating
@@ -14,12 +14,19 @@ from nbsize.introspect.tensors import logical_bytes
 from nbsize.records.schema import ROOT
 from nbsize.records.trace import Allocation, Emptied, Form, Free, Held, Mark, OpRecord, Trace, Use
 from nbsize.tracer.op_cache import flat_form, form_of, layout_of
-from nbsize.tracer.phantom import Phantom, alias, new_phantom, new_storage, phantom_over
+from nbsize.tracer.phantom import (
+    Phantom,
+    alias,
+    is_dense,
+    new_phantom,
+    new_storage,
+    phantom_over,
+    records_in,
+)
 from nbsize.tracer.position import Position
 from nbsize.tracer.spaces import Residence, Spaces
-from nbsize.tracer.storage import PhantomStorage, StorageRecord, storage_of
-from nbsize.tracer.value_reads import ValueReads
-from nbsize.tracer.versions import Version
+from nbsize.tracer.storage import PhantomStorage, StorageRecord, Version, storage_of
+from nbsize.tracer.values.reads import ValueReads
 
 
 class _Token:
@@ -34,9 +41,7 @@ class _Watch(weakref.ref):  # type: ignore[type-arg]
 
 
 class Recorder:
-    """``registered`` has the identities of the real storages that the model's inventory counts."""
-
-    def __init__(self, registered: Container[int] | None, *, has_host: bool = False) -> None:
+    def __init__(self, *, has_host: bool) -> None:
         self.trace = Trace()
         self.spaces = Spaces(self.trace, has_host)
         self.position = Position()
@@ -50,8 +55,9 @@ class Recorder:
         self.token: object = _Token()
         #: By allocation, the last use that it was found to have, other than being saved.
         self.uses: dict[int, Use] = {}
+        #: The identities of the real storages that count as weights. None if they are not known.
+        self.registered: set[int] | None = set()
         self._token_watch = weakref.ref(self.token)
-        self._registered = registered
         #: By allocation, those that have not been freed.
         self._watches: dict[int, _Watch] = {}
         self._ended: list[_Watch] = []
@@ -179,7 +185,7 @@ class Recorder:
         else:
             phantom = phantom_over(self._adopted[key][1], layout_of(tensor), cls)
         storage = self._adopted[key][1]
-        if self._registered is not None and key not in self._registered:
+        if self.registered is not None and key not in self.registered:
             # By the tensor that is named, so that a slice of a data set counts at its own size.
             named = max(storage.record.unregistered_bytes, logical_bytes(tensor))
             storage.record.unregistered_bytes = min(named, real.nbytes())
@@ -187,6 +193,15 @@ class Recorder:
             if tensor.is_cpu and not from_weights and storage.record.residence is None:
                 self.spaces.find(storage.record, storage.record.unregistered_bytes)
         return phantom
+
+    def records_of(self, tensor: torch.Tensor) -> list[StorageRecord]:
+        """Those of a phantom, of the phantoms in a wrapper, or that stand for a real tensor."""
+        is_real = type(tensor) is not Phantom and not torch_internals.overrides_dispatch(
+            type(tensor)
+        )
+        if is_real and is_dense(tensor) and not is_lazy(tensor):
+            tensor = self.adopt(tensor, from_weights=tensor.requires_grad)
+        return records_in(tensor)
 
     def note_read(self, record: StorageRecord) -> None:
         """Memory that the model does not register, such as a teacher's, counts once it is read."""

@@ -9,8 +9,7 @@ from torch.nn.parameter import is_lazy
 from nbsize.introspect import torch_internals
 from nbsize.libraries import quirks
 from nbsize.readers.tree import Node
-from nbsize.tracer.phantom import Phantom, phantom_class
-from nbsize.tracer.real_ops import is_dense
+from nbsize.tracer.phantom import Phantom, is_dense, phantom_class
 from nbsize.tracer.recorder import Recorder
 from nbsize.twin.adjusting import rebuilt_wrapper
 from nbsize.twin.copying import Copier

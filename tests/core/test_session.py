@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import nbsize
 from nbsize.hardware import cards
 from nbsize.hardware.device import Hardware
-from nbsize.run import attempts
+from nbsize.run import passes
 from nbsize.run.meters import CudaMeter
 from tests.awkward_models import Net
 
@@ -22,13 +22,13 @@ MIB = 2**20
 @pytest.fixture
 def traced_shapes(monkeypatch):
     """The shape of the first input of each trace."""
-    shapes, run_workload = [], attempts.run_workload
+    shapes, run_workload = [], passes.run_workload
 
     def counted(workload, model, example, backend):
         shapes.append(tuple(example.args[0].shape))
         return run_workload(workload, model, example, backend)
 
-    monkeypatch.setattr(attempts, "run_workload", counted)
+    monkeypatch.setattr(passes, "run_workload", counted)
     return shapes
 
 

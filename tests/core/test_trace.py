@@ -12,7 +12,7 @@ import nbsize
 from nbsize.analysis.classify import classify
 from nbsize.examples.example import Example
 from nbsize.hardware.device import CPU
-from nbsize.models.subject import Subject
+from nbsize.models.model_set import ModelSet
 from nbsize.options.declared import parse_options
 from nbsize.readers.module import read_layers
 from nbsize.readers.tree import layer_tree
@@ -131,7 +131,7 @@ def test_the_phases_of_any_step_are_observed():
     backend = PhantomBackend(
         parse_options({}), CPU, read_layers(layer_tree(model)), {}, print, print
     )
-    run_workload(workload, Subject(model), Example((torch.rand(3, 8),)), backend)
+    run_workload(workload, ModelSet(model), Example((torch.rand(3, 8),)), backend)
     footprint = classify(backend.trace)
     first = {op.short_name: (op.phase, op.layer) for op in reversed(footprint.ops)}
     assert first["gelu"] == ("forward", "1")
@@ -148,7 +148,7 @@ def test_the_same_workload_runs_on_real_memory():
     model, x = nn.Sequential(nn.Linear(256, 256), nn.Tanh()), torch.rand(512, 256)
     workload = Workload("train", own_step, torch.optim.SGD(model.parameters()))
     backend = RealBackend(parse_options({}), CPU, print, rounds=2)
-    run_workload(workload, Subject(model), Example((x,)), backend)
+    run_workload(workload, ModelSet(model), Example((x,)), backend)
     held = held_bytes(*model.parameters(), x)
     assert backend.meter.allocated == held + allocator_peak(
         lambda: model(x).square().mean().backward()

@@ -440,7 +440,7 @@ def test_the_overlay_acts_as_the_real_file_system_does(seed, tmp_path_factory, m
                 outcomes.append((action, names, "failed"))
         return outcomes
 
-    guarded = run_guarded(act, on_caught=print)
+    guarded = run_guarded(act, assume=print)
     copy = tmp_path_factory.mktemp("real") / "copy"
     monkeypatch.chdir(shutil.copytree(".", copy, symlinks=True))
     assert guarded == act()

@@ -11,7 +11,7 @@ import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.tracer.op_cache import Layout
-from nbsize.tracer.versions import Storage, Version, Write, ancestry, is_inexact
+from nbsize.tracer.storage import Storage, Version, Write, ancestry, is_inexact
 
 _LARGE_BYTES = 32 * 2**20
 _SAMPLE_SIZE = 2**20

@@ -19,8 +19,8 @@ from nbsize.records.errors import TraceError
 from nbsize.records.limits import MAX_BYTES_FOR_VALUES, MAX_BYTES_PER_VALUE
 from nbsize.records.units import format_bytes
 from nbsize.tracer.op_cache import Effect, Layout, Result, view_of
-from nbsize.tracer.sampling import Sampler, can_estimate, reads_large
-from nbsize.tracer.versions import Storage, Version, Write, is_inexact
+from nbsize.tracer.storage import Storage, Version, Write, is_inexact
+from nbsize.tracer.values.sampling import Sampler, can_estimate, reads_large
 
 _CPU = torch.device("cpu")
 #: Looked up now, since the name stands for another class during a trace.

@@ -12,10 +12,9 @@ from nbsize.records.limits import MAX_VALUE_READS, LimitError
 from nbsize.records.trace import Trace
 from nbsize.tracer.op_cache import layout_of, view_of
 from nbsize.tracer.position import Position
-from nbsize.tracer.sampling import can_estimate
-from nbsize.tracer.storage import record_of
-from nbsize.tracer.values import Values
-from nbsize.tracer.versions import Version, ancestry
+from nbsize.tracer.storage import Version, ancestry, record_of
+from nbsize.tracer.values.replay import Values
+from nbsize.tracer.values.sampling import can_estimate
 
 ASSUMED_VALUES = (
     "The model reads tensor values that depend on absent weights or a large computation. "

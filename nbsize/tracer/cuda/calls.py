@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from nbsize.introspect import function_modes
 from nbsize.introspect.distributed_internals import FSDP_MOVES
 from nbsize.introspect.patching import diverted
-from nbsize.tracer.audience import hears_of_gpu, spells_out_cpu
+from nbsize.tracer.cuda.audience import hears_of_gpu, spells_out_cpu
 from nbsize.tracer.phantom import Phantom
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.spaces import Residence, Spaces, host_residence

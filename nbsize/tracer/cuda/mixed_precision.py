@@ -16,7 +16,7 @@ from torch.amp import GradScaler
 from nbsize.introspect.constructor_calls import enabled_as_decorator, enabled_as_variable
 from nbsize.introspect.patching import diverted
 from nbsize.records.trace import Allocation, Free, Trace
-from nbsize.tracer.source_lines import is_machinery
+from nbsize.tracer.position import is_machinery
 
 MAY_BE_ON = (
     'A torch.autocast("cuda") that was made before this call is off. torch turns it off where '

@@ -1,0 +1,198 @@
+"""``capture``: a ``with`` block that records what the torch code inside it would allocate."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbsize.guard.isolation import isolated_and_guarded
+from nbsize.hardware.device import Hardware
+from nbsize.introspect.own_generator import drawing_from
+from nbsize.introspect.patching import around_optimizer_steps, do_nothing, making_subclasses
+from nbsize.libraries import optimizer_catalog, quirks
+from nbsize.records.errors import CannotTrain
+from nbsize.records.inventory import LayerRecord
+from nbsize.records.trace import Mark, Trace
+from nbsize.tracer.collectives import following_streams
+from nbsize.tracer.cuda.calls import CudaCalls
+from nbsize.tracer.cuda.queries import answering
+from nbsize.tracer.discovery import Discovery
+from nbsize.tracer.dispatch import Tracer
+from nbsize.tracer.handlers import handlers_for
+from nbsize.tracer.holders import Holders
+from nbsize.tracer.interception import intercepting, is_innermost
+from nbsize.tracer.kernels import rules_for
+from nbsize.tracer.kernels.allowances import assume_allowances
+from nbsize.tracer.layer_calls import CallTracker
+from nbsize.tracer.op_cache import OpCache
+from nbsize.tracer.optimizers import choose_implementation
+from nbsize.tracer.phantom import as_subclass
+from nbsize.tracer.recorder import Recorder
+
+
+@dataclass
+class Recording:
+    """What a capture saw. It is complete once the block has ended, and refers to no tensor."""
+
+    trace: Trace
+    #: The modules that were called, with all the modules inside them.
+    layers: list[LayerRecord] = field(default_factory=list)
+    #: The class names of the optimizers that stepped, in alphabetical order.
+    optimizers: list[str] = field(default_factory=list)
+    #: The outermost layers that backward ran again, as checkpointing does.
+    recomputed: list[str] = field(default_factory=list)
+    #: Whether a kernel's scratch memory came from a formula that has been seen to fall short.
+    has_estimates: bool = False
+
+
+def capture(
+    hardware: Hardware,
+    *,
+    discovers: bool = True,
+    says_cuda: bool = True,
+    cache: OpCache | None = None,
+    on_progress: Callable[[int], None] = do_nothing,
+) -> "Capture":
+    """Record what the code in a ``with`` block would allocate on ``hardware``.
+
+    ::
+
+        with capture(CPU) as recording:
+            model = nn.Linear(1024, 1024)
+            model(torch.rand(64, 1024)).sum().backward()
+        classify(recording.trace).schedule.peak_bytes()
+
+    Each tensor that the block makes is a phantom, which is of no use after the block. Tensors from
+    before the block count from the moment they are read, and are never written. Modules and
+    optimizers from before it get their own tensors back. The block's writes to files, its random
+    draws and its changes to torch's settings end with it, as ``isolated_and_guarded`` describes.
+
+    :param discovers: Whether to find layers and steps by watching the code. A caller that knows
+        them passes False, and announces them through the methods of the ``Capture``.
+    :param says_cuda: Whether the code is told that it runs on a GPU, if ``hardware`` is one.
+    :param cache: Lets captures on the same hardware share what they have learnt of each op.
+    :param on_progress: Called now and then with the number of ops so far. It may raise to stop.
+    """
+    return Capture(hardware, discovers, says_cuda, {} if cache is None else cache, on_progress)
+
+
+class Capture:
+    """The tracer's parts, put together for one ``with`` block."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        discovers: bool,
+        says_cuda: bool,
+        cache: OpCache,
+        on_progress: Callable[[int], None],
+    ) -> None:
+        self.hardware = hardware
+        self.recorder = recorder = Recorder(has_host=hardware.family.has_host_memory)
+        self.recording = Recording(recorder.trace)
+        self.calls = CallTracker(recorder)
+        self.holders = Holders(recorder)
+        self.cuda_calls = CudaCalls(recorder, says_cuda=says_cuda and hardware.is_cuda)
+        self._rules = rules_for(hardware, recorder.trace.assume)
+        handlers = handlers_for(self._rules, self.calls.as_layer)
+        self.tracer = Tracer(recorder, hardware, self._rules, handlers, cache, on_progress)
+        self._discovery = Discovery(self) if discovers else None
+        #: Called with each optimizer that is about to step, before the tracer touches it.
+        self.before_optimizer_step: Callable[[torch.optim.Optimizer], None] = do_nothing
+        self._block: ExitStack | None = None
+
+    def __enter__(self) -> Recording:
+        if self._block is not None:
+            raise RuntimeError("A capture serves one with block. Call capture() again.")
+        with ExitStack() as stack:
+            stack.enter_context(isolated_and_guarded(self.recorder.trace.assume))
+            stack.enter_context(self._tracing())
+            if self._discovery:
+                stack.callback(self.finish)
+                stack.enter_context(self.cuda_calls.listening())
+                stack.enter_context(self._discovery.watching())
+            self._block = stack.pop_all()
+        return self.recording
+
+    def __exit__(self, *error: Any) -> None:
+        assert self._block is not None
+        self._block.__exit__(*error)
+
+    @contextmanager
+    def gpu_kernels_of(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+        """Stand in for the kernels of other packages that ``layers`` would call on a GPU."""
+        with ExitStack() as stack:
+            if self.hardware.is_cuda:
+                assume = self.recorder.trace.assume
+                stack.enter_context(quirks.gpu_kernels(layers, self.hardware, assume))
+            yield
+
+    def start_step(self) -> None:
+        self.recorder.mark(Mark("step"))
+        self.recorder.position.start_step()
+        self.recorder.values.start_step()
+        self.tracer.step_start = self.tracer.op_count
+
+    def finish(self) -> None:
+        """Stop recording, and complete the recording."""
+        self.recorder.stop()
+        recording, trace = self.recording, self.recorder.trace
+        ops = trace.op_names()
+        for caveat in filter(None, map(self._rules.caveat, ops)):
+            trace.assume(caveat)
+        assume_allowances(trace, self._rules, self.tracer.allowances)
+        recording.optimizers = sorted(cls.__name__ for cls in self.holders.optimizers)
+        recording.recomputed = list(self.calls.recomputed)
+        recording.has_estimates = not self._rules.estimated_ops.isdisjoint(ops)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        recorder = self.recorder
+        recorder.position.on_backward = self._on_backward
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(answering(self.hardware, recorder, self.cuda_calls))
+                stack.enter_context(self._rules.ambient())
+                if recorder.has_ranks:
+                    stack.enter_context(following_streams(recorder))
+                stack.enter_context(around_optimizer_steps(self._before_step, self._after_step))
+                stack.enter_context(drawing_from(None))
+                stack.enter_context(making_subclasses(as_subclass))
+                stack.enter_context(intercepting(self.tracer))
+                stack.enter_context(self.tracer)
+                yield
+        finally:
+            recorder.close()
+            self.tracer.restore_outside_tensors()
+            self.calls.failure = None
+            # It replaces any other outcome, since the model may have caught it and carried on.
+            if self.tracer.rule_error:
+                raise self.tracer.rule_error
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not is_innermost(self.tracer):
+            return
+        self.before_optimizer_step(optimizer)
+        self.holders.before_optimizer_step(optimizer)
+        choose_implementation(optimizer, self.hardware, self.recorder)
+        if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
+            self.recorder.trace.assume(caveat)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if is_innermost(self.tracer):
+            self.holders.after_optimizer_step(optimizer)
+
+    def _on_backward(self, is_starting: bool) -> None:
+        if not is_starting:
+            self.recorder.mark(Mark("backward_end"))
+            self.holders.find_gradients()
+            return
+        if any(not tensor.is_leaf for tensor, _ in self.tracer.outside_tensors.values()):
+            raise CannotTrain(
+                "The step uses a tensor from an autograd graph outside the model, which backward "
+                "would consume. Detach that tensor."
+            )
+        self.recorder.mark(Mark("backward_start"))

@@ -1,0 +1,212 @@
+"""Finds the layers and the steps of code that does not announce them.
+
+The first model that is called is the root, and its layers have the names of ``named_modules()``.
+Each further model is a child of the root, named after its class.
+
+The trace is divided into rounds. The first has all that comes before the first call of a layer,
+such as building the model. Each later round ends with an optimizer's step and with what follows
+that step, such as ``zero_grad()``.
+"""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim import Optimizer
+
+from nbsize.introspect import torch_internals
+from nbsize.introspect.patching import diverted, do_nothing
+from nbsize.introspect.tensors import tensors_in
+from nbsize.libraries import quirks
+from nbsize.readers.module import read_layers
+from nbsize.readers.tree import Node, layer_tree
+from nbsize.records.schema import ROOT
+from nbsize.records.trace import Mark
+from nbsize.tracer.interception import is_innermost
+from nbsize.tracer.phantom import records_in
+
+if TYPE_CHECKING:
+    from nbsize.tracer.capturing import Capture
+
+#: The methods that put new tensors in a module's parameters and buffers.
+_CONVERSIONS = ("to", "to_empty", "cuda", "cpu", "type", "float", "double", "half", "bfloat16")
+
+
+class Discovery:
+    """It refers to modules only weakly, so a model that the code deletes is freed in the trace."""
+
+    def __init__(self, capture: "Capture") -> None:
+        self._capture = capture
+        self._recorder = capture.recorder
+        self._models: dict[str, weakref.ref[nn.Module]] = {}
+        self._names: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+        self._parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._is_setting_up = True
+        self._earlier = _EarlierObjects()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        recorder = self._recorder
+        with ExitStack() as block:
+            block.callback(self._earlier.put_back)
+            block.callback(setattr, self._capture.holders, "nodes", list)
+            block.enter_context(register_module_module_registration_hook(self._note_parent))
+            block.enter_context(self._capture.gpu_kernels_of(()))
+            block.enter_context(diverted(nn.Module, "__call__", self._call))
+            for name in _CONVERSIONS:
+                block.enter_context(diverted(nn.Module, name, self._convert))
+            self._capture.holders.nodes = self._nodes
+            self._capture.before_optimizer_step = self._before_optimizer_step
+            self._capture.calls.describing = recorder.is_recording = True
+            recorder.position.on_graph_after_step = self._start_step_without_layers
+            recorder.mark(Mark("measuring"))
+            recorder.position.start_step()
+            block.callback(self._end_round)
+            yield
+
+    def _nodes(self) -> list[Node]:
+        alive = {name: model for name, ref in self._models.items() if (model := ref()) is not None}
+        # An empty root stands in for one that has been deleted, so that no other name changes.
+        return layer_tree(alive.pop(ROOT, nn.Module()), alive)
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_innermost(self._capture.tracer):
+            return call(module, *args, **kwargs)
+        position = self._recorder.position
+        model = None if module in self._names else self._outermost(module)
+        if model is not None and not self._has_new_weights(model) and model not in self._names:
+            # A loss, or an activation that is made on the spot, is part of the code that calls it.
+            return call(module, *args, **kwargs)
+        if not position.layers and not torch_internals.is_in_backward():
+            self._before_model(tensors_in([args, kwargs]))
+        if model is not None:
+            self._add(model)
+        if (name := self._names.get(module)) is None:
+            return call(module, *args, **kwargs)
+        with nullcontext() if position.layers else self._capture.gpu_kernels_of(module.modules()):
+            return self._capture.calls.call(name, functools.partial(call, module), args, kwargs)
+
+    def _note_parent(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None and child not in self._names:
+            self._parents[child] = weakref.ref(parent)
+
+    def _outermost(self, module: nn.Module) -> nn.Module:
+        """Code may call ``model.encoder(x)`` before it ever calls ``model``."""
+        seen = {module}
+        while (parent := self._parents.get(module, do_nothing)()) is not None:
+            if parent in seen or module not in nn.Module.children(parent):
+                break
+            seen.add(module := parent)
+        return module
+
+    def _has_new_weights(self, model: nn.Module) -> bool:
+        return any(
+            _own_tensors(item) for item in nn.Module.modules(model) if item not in self._names
+        )
+
+    def _add(self, model: nn.Module) -> None:
+        """Name the layers of ``model`` that are new, and record their weights."""
+        capture = self._capture
+        if model not in self._names:
+            kind = type(model).__name__
+            taken = {*self._models, *self._names.values()}
+            names = itertools.chain([ROOT, kind], (f"{kind}_{n}" for n in itertools.count(2)))
+            self._models[next(name for name in names if name not in taken)] = weakref.ref(model)
+        self._earlier.keep_module(model)
+        nodes = self._nodes()
+        new = {node.name: node for node in nodes if node.module not in self._names}
+        for node in nodes:
+            # A quantizer is folded into its layer, and its calls are part of that layer's.
+            self._names.update(dict.fromkeys(node.internals.values()))
+            self._names[node.module] = node.name
+        for node in new.values():
+            quirks.prepare_weightless(node.module)
+        with capture.tracer.unrecorded():
+            inventory = read_layers(nodes)
+        layers = [layer for layer in inventory.layers if layer.name in new]
+        known = {layer.name for layer in capture.recording.layers}
+        capture.recording.layers += [layer for layer in layers if layer.name not in known]
+        capture.calls.introduce(nodes)
+        capture.holders.register(inventory)
+        capture.holders.record_weights(dataclasses.replace(inventory, layers=layers))
+        capture.holders.record_attributes(inventory)
+
+    def _before_model(self, inputs: list[torch.Tensor]) -> None:
+        """A layer is being called, and not by another layer."""
+        position = self._recorder.position
+        position.has_loss = torch.is_grad_enabled()
+        # After a backward with no optimizer's step, gradients are being accumulated.
+        if self._is_setting_up or position.phase in ("optimizer", "end"):
+            self._start_step()
+            self._capture.holders.hold_inputs(inputs)
+
+    def _start_step_without_layers(self) -> None:
+        if not self._models:
+            self._start_step()
+
+    def _start_step(self) -> None:
+        if self._is_setting_up or self._recorder.position.phase == "end":
+            self._end_round()
+            self._recorder.mark(Mark("measuring"))
+        self._is_setting_up = False
+        self._capture.start_step()
+
+    def _end_round(self) -> None:
+        self._capture.holders.find_replaced_weights()
+        self._recorder.mark(Mark("round_end"))
+        self._recorder.release_dropped()
+        self._recorder.mark(Mark("settled"))
+
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self._is_setting_up = False
+        parameters = [item for group in optimizer.param_groups for item in group["params"]]
+        if not all(map(records_in, parameters)):
+            self._earlier.keep(vars(optimizer))
+
+    def _convert(
+        self, convert: Callable[..., Any], module: nn.Module, *args: Any, **kw: Any
+    ) -> Any:
+        self._earlier.keep_module(module)
+        return convert(module, *args, **kw)
+
+
+class _EarlierObjects:
+    """Undoes what the block does to older modules and optimizers, which would get phantoms."""
+
+    def __init__(self) -> None:
+        #: By identity, each dict or list with a copy of what it held.
+        self._containers: dict[int, tuple[Any, Any]] = {}
+
+    def keep_module(self, model: nn.Module) -> None:
+        modules = list(nn.Module.modules(model))
+        if any(not records_in(tensor) for module in modules for tensor in _own_tensors(module)):
+            for module in modules:
+                self.keep(vars(module))
+
+    def keep(self, container: Any) -> None:
+        if id(container) in self._containers or not isinstance(container, dict | list):
+            return
+        is_dict = isinstance(container, dict)
+        self._containers[id(container)] = container, (dict if is_dict else list)(container)
+        for item in container.values() if is_dict else container:
+            self.keep(item)
+
+    def put_back(self) -> None:
+        for container, contents in self._containers.values():
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(contents)
+        self._containers.clear()
+
+
+def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    owned = (*torch_internals.own_parameters(module), *torch_internals.own_buffers(module))
+    return [tensor for _, tensor in owned]
