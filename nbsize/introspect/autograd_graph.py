@@ -30,7 +30,7 @@ def leaves_behind(tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def compares_with_a_target(losses: Iterable[torch.Tensor], output: torch.Tensor) -> bool:
-    """Whether these losses use an op that can hold ``output`` against something else."""
+    """Whether these losses use an op that can compare ``output`` with a target."""
     own = _nodes_behind(losses) - _nodes_behind([output])
     return any(_COMPARES.search(node.name()) for node in own)
 

@@ -22,7 +22,7 @@ def is_loader_iterator(cls: type) -> bool:
     "_index_sampler _dataset _collate_fn _dataset_kind _auto_collation _drop_last",
 )
 def restarted(iterator: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:
-    """The same loader's batches from its first, made in this thread from copies of its parts."""
+    """The loader's batches from the start, made in this thread from a copy of its data set."""
     DATA_LOADERS.require()
     sampler, dataset, collate = copy(
         (iterator._index_sampler, iterator._dataset, iterator._collate_fn)

@@ -10,7 +10,7 @@ Parameters = Mapping[str, inspect.Parameter]
 
 
 def parameters_of(model: nn.Module) -> Parameters:
-    """Those of the forward, without ``self``."""
+    """The parameters of the model's ``forward`` method, without ``self``."""
     return dict(list(inspect.signature(type(model).forward).parameters.items())[1:])
 
 
@@ -19,7 +19,7 @@ def is_required(name: str, accepted: Parameters) -> bool:
 
 
 def override(module: nn.Module, **methods: Any) -> None:
-    """Replace methods of one module. A copy of it has the old ones, as these lead back to it."""
+    """Replace methods of one module. A copy gets the old methods: these would call the original."""
     state = vars(module)
     if not isinstance(state.get("__getstate__"), _StateWithoutOverrides):
         state["__getstate__"] = _StateWithoutOverrides(module)

@@ -90,7 +90,7 @@ def change_class(storage: torch.UntypedStorage, cls: type[torch.UntypedStorage])
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """An older torch can leave the collector the shell of a tensor that it has emptied."""
+    """On an older torch, the garbage collector can list a tensor whose storage is gone."""
     with without_functions():
         return bool(_has_storage(tensor))
 
@@ -385,7 +385,7 @@ def copy_view_permissions(source: torch.Tensor, view: torch.Tensor) -> None:
     autograd._set_creation_meta(view, autograd._get_creation_meta(source))
 
 
-# Functions that tell, by standing in a traceback or a stack, what torch was doing
+# Functions to look for in a traceback or a stack, to tell what torch was doing
 
 #: Makes the gradient of 1 that backward starts from.
 SEEDS_BACKWARD = TRACING.find("torch.autograd._make_grads")

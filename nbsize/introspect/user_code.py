@@ -37,7 +37,7 @@ def is_users_file(path: str) -> bool:
 
 
 def is_users_module(module: types.ModuleType) -> bool:
-    """It asks a library's lazy module nothing, since that would import what is asked for."""
+    """Reads no attribute of a library's lazy module, since that would set off an import."""
     is_plain = type(module) is types.ModuleType or type(module).__module__.startswith("nbsize.")
     return is_plain and "__name__" in vars(module) and is_users(module)
 
@@ -75,7 +75,7 @@ def names_used(code: types.CodeType) -> set[str]:
 
 
 def variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """What it has from outside, by name: its closure, defaults and, if the user's, its globals."""
+    """A function's closure and defaults by name, and its globals too if the user wrote it."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if not is_empty(cell):

@@ -18,8 +18,7 @@ from nbsize.introspect import private_api, process_groups, torch_internals
 from nbsize.introspect.modules import override
 from nbsize.libraries import quirks
 from nbsize.options.declared import Options
-from nbsize.parallel import optimizer_groups, replicas, sharding, splitting
-from nbsize.parallel.layout_notes import describe_layout
+from nbsize.parallel import replicas, sharding, splitting
 from nbsize.parallel.world import FakeWorld
 from nbsize.readers.tree import Node
 from nbsize.records.errors import LayoutError, RuleError, one_line
@@ -29,10 +28,15 @@ from nbsize.records.schema import abridged
 from nbsize.tracer.kernels.rules import Assume
 from nbsize.twin.copying import Copier
 
-OWN_HOOK = "DDP's communication hook is left out, with any copies that it makes of a bucket."
+OWN_HOOK = (
+    "DDP's communication hook was not run, so any copies that it makes of the gradient buckets "
+    "are not in the peak."
+)
 #: PowerSGD, the largest of torch's hooks, keeps each bucket's input and its error.
 _HOOK_COPIES = 2
-REBUILT_OPTIMIZER = "Your optimizer is given each rank's shards in place of the whole parameters."
+REBUILT_OPTIMIZER = (
+    "Your optimizer was built on whole parameters. It is sized as if built on this rank's shards."
+)
 
 
 def _gradient_bytes(model: nn.Module) -> int:
@@ -41,7 +45,7 @@ def _gradient_bytes(model: nn.Module) -> int:
 
 
 def needs_ranks(options: Options, own_mesh: Shape) -> bool:
-    """Inside a running job any step may call a collective, and so must be kept from the others."""
+    """Inside a running job any step may call a collective, which must not reach the real ranks."""
     return bool(options.parallel or own_mesh or process_groups.is_job_running())
 
 
@@ -76,7 +80,7 @@ class Ranks:
                 private_api.FSDP.require()
         self._world = FakeWorld(*_size_and_rank(layout, own_mesh, rank), device_type)
         self._zero_share = functools.partial(
-            optimizer_groups.zero_share,
+            replicas.zero_share,
             self._world,
             rank=rank,
             steps_one_at_a_time=not hardware.family.steps_by_foreach,
@@ -94,12 +98,12 @@ class Ranks:
             if internals.has_fsdp():
                 self._copy.replace(internals.fsdp_parameter_class(), self._copy_fsdp_parameter)
             is_zero = self._options.parallel and self._options.parallel.zero1
-            regroup = self._zero_share if is_zero else optimizer_groups.by_mesh
-            stack.enter_context(optimizer_groups.regrouped_in_steps(regroup))
+            regroup = self._zero_share if is_zero else replicas.by_mesh
+            stack.enter_context(replicas.regrouped_in_steps(regroup))
             yield
 
     def revive(self) -> None:
-        """Make a twin of a model that FSDP has sharded already work as that does."""
+        """If the user has sharded the model with FSDP already, make its twin work too."""
         if internals.has_fsdp():
             internals.revive_fsdp(self._copy.copies_of, self._device)
 
@@ -109,7 +113,7 @@ class Ranks:
         self._models = list(models.values())
         if layout is None:
             return
-        self.notes += describe_layout(self._options, self._chosen_rank)
+        self.notes += _describe_layout(layout, self._options, self._chosen_rank)
         if len(models) > 1:
             self.notes.append(f"The layout applies to each of {abridged(models)}.")
         if not (layout.uses_fsdp or layout.tp):
@@ -137,7 +141,7 @@ class Ranks:
         self._copy.exchange({key: new for key, (_, new) in self._successors.items()})
 
     def start(self, nodes: list[Node], assume: Assume, *, training: bool) -> None:
-        """Once the weights are in place, and the step's own objects have been copied."""
+        """Set up DDP and the optimizers, once the step's own objects have been copied."""
         layout = self._options.parallel
         for node in nodes:
             if isinstance(node.module, nn.SyncBatchNorm):
@@ -224,3 +228,48 @@ def _blaming_the_layout(options: Options) -> Iterator[None]:
         raise LayoutError(
             f'parallel="{options.parallel}" does not work with this model: {one_line(error)}'
         ) from error
+
+
+def _describe_layout(layout: Parallelism, options: Options, rank: int | None) -> Iterator[str]:
+    which = "the one that needs the most" if rank is None else f"rank {rank}"
+    yield (
+        f"Memory and inputs are for one of the {layout.ranks:,} ranks of {layout}: {which}. The "
+        "params column counts the whole model."
+    )
+    if layout.uses_fsdp:
+        yield from _describe_fsdp(layout, options)
+    elif layout.ddp or layout.zero1:
+        yield (
+            "DDP keeps a second copy of the gradients in its buckets, unless it is built with "
+            "gradient_as_bucket_view=True."
+        )
+    if options.tp_plan is not None and not layout.tp:
+        yield f"tp_plan is not used, since {layout} has no tp."
+    if layout.zero1:
+        yield "ZeroRedundancyOptimizer shares out whole parameters, and never splits one's state."
+
+
+def _describe_fsdp(layout: Parallelism, options: Options) -> Iterator[str]:
+    if shards := layout.fsdp or layout.zero2:
+        kept = "from forward until backward" if layout.zero2 else "only while that unit runs"
+        yield (
+            f"FSDP2 shards weights, gradients and optimizer state over {shards:,} ranks, and keeps "
+            f"a unit's full weights {kept}."
+        )
+    else:
+        yield (
+            "DDP does not work with tensor parallel weights, so the replicas are sized as FSDP2 "
+            "with no sharding."
+        )
+    if options.mixed_dtype:
+        yield (
+            f"{options.precision} is applied with FSDP's MixedPrecisionPolicy, not autocast. "
+            "Gradients are reduced in float32."
+        )
+    if options.offload:
+        yield "The shards, their gradients and the optimizer are in host memory."
+    if options.accumulation_steps > 1:
+        yield (
+            "Gradients are taken to be synchronized after every batch. If you turn that off while "
+            "accumulating, each rank holds the full gradients."
+        )

@@ -42,7 +42,7 @@ def shard(model: nn.Module, mesh: Any, options: Options) -> list[str]:
 
 
 def units_of(model: nn.Module, nodes: list[Node]) -> list[Node]:
-    """FSDP needs each weight in one unit, so a block that shares any stays with the root."""
+    """FSDP needs each weight in one unit, so a block that shares a weight stays in the root unit."""
     blocks = outermost(nodes, repeated_blocks(nodes))
     holders: dict[int, set[str | None]] = defaultdict(set)
     names = {block.name for block in blocks}

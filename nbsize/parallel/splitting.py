@@ -22,8 +22,8 @@ def split(models: Mapping[str, nn.Module], mesh: Any, plan: Any) -> list[str]:
     share = sum(item.numel() for item in parameters if _is_split(item)) / (whole or 1)
     source = "the model's own plan" if plan is None else "tp_plan"
     notes = [
-        f"By {source}, {share:.0%} of the parameters are split {mesh.size()} ways. The ranks of a "
-        "tp group share one batch."
+        f"With {source}, {share:.0%} of the parameters are split over {mesh.size()} ranks. Those "
+        "ranks all work on the same batch."
     ]
     others = [name for name, model in models.items() if parts.isdisjoint(nn.Module.modules(model))]
     if others:
@@ -47,7 +47,7 @@ def _by_given_plan(models: Mapping[str, nn.Module], mesh: Any, plan: Any) -> set
     from torch.distributed.tensor.parallel import parallelize_module
 
     first, *others = models.values()
-    # Such as a reference model, or the copy inside an average of the weights.
+    # Other models of the same build are split too, such as a reference model or an EMA copy.
     alike = [part for item in others for part in nn.Module.modules(item) if _is_like(part, first)]
     for part in dict.fromkeys([first, *alike]):
         if callable(plan):
@@ -77,7 +77,7 @@ def _call(plan: Callable[..., Any], model: nn.Module, mesh: Any) -> None:
 
 
 def _by_full_name(model: nn.Module, plan: Mapping[str, Any]) -> dict[str, Any]:
-    """The plan with its patterns matched, and the parts of adapted layers in place of those."""
+    """The plan by full layer names. A layer with adapters is replaced by its parts."""
     layers = list(nn.Module.named_modules(model, remove_duplicate=False))
     styles: dict[str, Any] = {}
     for pattern, style in plan.items():

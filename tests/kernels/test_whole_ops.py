@@ -14,7 +14,7 @@ from nbsize.tracer.distinct_values import ALL_DISTINCT
 from nbsize.tracer.kernels import rules_for
 from nbsize.tracer.kernels.audited import is_covered
 from nbsize.tracer.kernels.cpu import cpu_rules
-from nbsize.tracer.kernels.packed_batches import FULL_LENGTH
+from nbsize.tracer.kernels.fused_transformer import FULL_LENGTH
 from tests.awkward_models import Net
 from tests.kernels.cases import OPTIMIZERS
 from tests.plain_loop import Loop, allocator_peak, real_inference_peak, real_train_peak

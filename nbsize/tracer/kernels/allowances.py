@@ -57,8 +57,8 @@ def working_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def _without_a_rule(op_name: str, nbytes: int) -> Allowance:
     plain = op_name.removeprefix("aten::").partition(".")[0]
     return Allowance(
-        f"The kernel of {plain} has not been audited, so the margin allows for scratch memory of "
-        f"{SCRATCH_PER_BYTE} times its operands and results.",
+        f"The kernel of {plain} has not been audited for temporary memory, so the margin allows "
+        f"for {SCRATCH_PER_BYTE} times the size of its inputs and outputs.",
         SCRATCH_PER_BYTE * nbytes,
     )
 
@@ -122,7 +122,7 @@ def _calls_on_the_device(trace: Trace) -> list[_Call]:
 
 
 def _there_from_the_start(trace: Trace) -> set[int]:
-    """What the first step makes and every later one finds, as ``classify`` takes it."""
+    """State that the first step makes and later ones keep. ``classify`` counts it all along."""
     found = set()
     for position, event in enumerate(trace.events):
         if type(event) is Held and event.use in ("optimizer", "weight", "unregistered"):

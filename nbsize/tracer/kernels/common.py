@@ -9,7 +9,7 @@ from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.libraries import quirks, torchvision
-from nbsize.tracer.kernels import ctc, linear_algebra, products, set_operations
+from nbsize.tracer.kernels import linear_algebra, set_operations
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 from nbsize.tracer.kernels.strides import (
     laid_out_as,
@@ -98,7 +98,7 @@ def _foreach(op: Op, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> 
 
 
 def _loss_over_its_terms(op: Op, prediction: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Some kernels write the scalar over the elementwise losses, and it keeps all their memory."""
+    """Some kernels return the reduced loss as a view of the elementwise losses' whole buffer."""
     loss = op(prediction, *args, **kwargs)
     if loss.dim() or not _keeps_its_terms(op):
         return loss
@@ -107,7 +107,7 @@ def _loss_over_its_terms(op: Op, prediction: torch.Tensor, *args: Any, **kwargs:
 
 @functools.cache
 def _keeps_its_terms(op: Op) -> bool:
-    """Which losses do depends on the version of torch, so the real kernel is run on two values."""
+    """That depends on the loss and on the version of torch, so the real kernel is tried."""
     values = torch.zeros(2, dtype=torch.float32, device="cpu")
     return bool(op(values, values).untyped_storage().nbytes() > values.itemsize)
 
@@ -152,6 +152,33 @@ def _written_into_a_copy(op: Op, tensor: torch.Tensor, *args: Any, **kwargs: Any
     return result if all(result.stride()) else result.new_empty(result.shape)
 
 
+def _ctc_loss(
+    op: Op,
+    scores: torch.Tensor,
+    targets: torch.Tensor,
+    lengths: list[int],
+    target_lengths: list[int],
+    *_: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """It has no meta kernel. It also returns a table of time steps by target positions."""
+    if scores.dim() != 3 or not len(lengths) == len(target_lengths) == scores.shape[1]:
+        raise InvalidCall(
+            "CTC loss needs log_probs of shape (time, batch, classes), and an input length and a "
+            "target length for each sample."
+        )
+    steps, batch, _classes = scores.shape
+    if max(lengths, default=0) > steps:
+        raise InvalidCall(f"CTC got an input length of {max(lengths)} for {steps} time steps.")
+    positions = 2 * max(target_lengths, default=0) + 1
+    return scores.new_empty(batch), scores.new_empty((batch, steps, positions))
+
+
+def _ctc_loss_backward(
+    op: Op, gradient: torch.Tensor, scores: torch.Tensor, *_: Any
+) -> torch.Tensor:
+    return torch.empty_like(scores, memory_format=torch.contiguous_format)
+
+
 KERNELS: Rules = {
     **dict.fromkeys(("diagonal_scatter", "select_scatter", "slice_scatter"), _written_into_a_copy),
     **dict.fromkeys(
@@ -173,8 +200,9 @@ KERNELS: Rules = {
     ),
     **dict.fromkeys(("im2col", "col2im"), _resized_from_input),
     **quirks.KERNELS,
-    **ctc.KERNELS,
     **linear_algebra.KERNELS,
+    "_ctc_loss": _ctc_loss,
+    **dict.fromkeys(("_ctc_loss_backward", "_ctc_loss_backward.Tensor"), _ctc_loss_backward),
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"), _same_dtypes),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -198,7 +226,7 @@ def _converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
 
 
 def _unfolded(result: torch.Tensor, args: dict[str, Any]) -> int:
-    """The result's first size, if it has to grow, and a dense copy of the input."""
+    """The input-sized tensor that the result starts as, if it must grow, and a dense input."""
     grows = result.numel() > args["self"].numel()
     return int(grows) * logical_bytes(args["self"]) + made_contiguous("self")(result, args)
 
@@ -227,9 +255,9 @@ SCRATCH: Rules = {
     **SPARSE_SCRATCH,
     **quirks.SCRATCH,
     **torchvision.SCRATCH,
-    **ctc.SCRATCH,
     **linear_algebra.SCRATCH,
-    **products.SCRATCH,
+    # A second table like the one from forward.
+    "_ctc_loss_backward.*": lambda result, args: logical_bytes(args["log_alpha"]),
     **dict.fromkeys(("sum", "sum.dim_IntList"), _widened_summands),
     **dict.fromkeys(("cumsum", "cumprod"), _converted_input),
     # A mask of the values that count, which is summed as int64.

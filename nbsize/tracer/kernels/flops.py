@@ -24,7 +24,7 @@ from nbsize.libraries import product_ops
 #: ``formula(first result, named arguments)`` gives the number of multiply-adds.
 Formula = Callable[[Tensor, dict[str, Any]], int]
 
-#: Words in the name of an op that multiplies matrices, and those that take it back.
+#: Words in an op's name that suggest a matrix product, and words that rule one out.
 _PRODUCT = re.compile(
     r"(^|_)(\w{0,3}(add)?b?mm|mv|gemm|gemv|dot|q?linear|q?conv(\dd|olution)?)(_|$)"
     r"|matmul|attention|attn|rnn|lstm|gru"

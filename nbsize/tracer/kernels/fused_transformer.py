@@ -1,26 +1,67 @@
-"""The inference fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoderLayer``.
+"""The inference fast paths of ``nn.MultiheadAttention`` and ``nn.TransformerEncoder``.
 
-Each is one op that hides large intermediates, among them the whole attention matrix. These
+A fast path is one op that hides large intermediates, among them the whole attention matrix. These
 expansions allocate and free in the order that the kernels do.
+
+The encoder also drops a batch's padding by packing the real tokens into a nested tensor, which
+cannot be a phantom. Here they become one dense sequence instead, and ``PackedTokens`` remembers
+where each came from. Only attention needs to know: the rest of a layer works token by token.
 """
 
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nbsize.introspect import torch_internals
 from nbsize.introspect.private_api import private_op
-from nbsize.tracer.kernels.packed_batches import PackedBatches, PackedTokens
-from nbsize.tracer.kernels.rules import Rules, TraceAccess
+from nbsize.tracer.kernels.rules import InvalidCall, Rules, TraceAccess
+from nbsize.tracer.kernels.set_operations import count_mask
 
 #: ``(query, key, value) -> context`` without an attention matrix, or None if it cannot.
 FusedAttention = Callable[[Tensor, Tensor, Tensor], Tensor | None]
 
 _PADDING_MASK = 1
+FULL_LENGTH = (
+    "nn.TransformerEncoder drops padding in inference, but the values of its mask are not known. "
+    "Every sequence is taken to be of full length, which is the upper bound."
+)
+
+
+@dataclass(frozen=True)
+class PackedTokens:
+    batch: int
+    longest: int
+    #: For each token, its sample and its place in that.
+    positions: tuple[Tensor, ...]
+    #: The CPU pads and selects with ops of torch's, where CUDA has kernels that copy directly.
+    is_on_cpu: bool
+
+    def holds(self, tokens: Tensor) -> bool:
+        return tokens.shape[:2] == (1, len(self.positions[0]))
+
+    def pad(self, tokens: Tensor) -> Tensor:
+        """To the longest sequence."""
+        shape = self.batch, self.longest, tokens.shape[-1]
+        _one_by_one = tokens.new_empty(shape) if self.is_on_cpu else None
+        return tokens.new_zeros(shape).index_put_(self.positions, tokens[0])
+
+    def pack(self, padded: Tensor) -> Tensor:
+        if not self.is_on_cpu:
+            return padded[self.positions][None]
+        # A mask of every value is made for each sample, and those are stacked and selected by.
+        masks = padded.new_empty((2, *padded.shape), dtype=torch.bool)
+        _counted = count_mask(padded, masks[0])
+        return padded[self.positions][None]
+
+    def is_padding(self) -> Tensor:
+        padding = self.positions[0].new_ones((self.batch, self.longest), dtype=torch.bool)
+        return padding.index_put_(self.positions, padding.new_zeros(()))
 
 
 def expansions(fused_attention: FusedAttention | None = None) -> Rules:
@@ -48,7 +89,7 @@ def _by_heads(qkv: Tensor, heads: int) -> Tensor:
 def _packed_attention(
     args: dict[str, Any], fused: FusedAttention | None, batch: PackedTokens
 ) -> Tensor:
-    """A fused kernel reads the tokens as they lie. Otherwise they are padded to the longest."""
+    """A fused kernel reads the packed tokens directly. Otherwise they are padded to the longest."""
     qkv = F.linear(args["query"], args["qkv_weight"], args["qkv_bias"])
     if fused:
         query, key, value = _by_heads(qkv, args["num_head"])
@@ -131,3 +172,68 @@ def _encoder_layer(
     activate = torch.ops.aten.gelu_ if args["use_gelu"] else torch.relu_
     x = linear(2, activate(linear(1, x))).add_(residual)
     return x if norm_first else norm(2, x)  # type: ignore[no-any-return]
+
+
+# Entering and leaving the packed form
+
+
+class PackedBatches:
+    """The expansions of the three ops with which the encoder enters and leaves its packed form."""
+
+    def __init__(self, *, is_on_cpu: bool) -> None:
+        self._is_on_cpu = is_on_cpu
+        self._packing: PackedTokens | None = None
+
+    def packing_of(self, tokens: Tensor) -> PackedTokens | None:
+        return self._packing if self._packing and self._packing.holds(tokens) else None
+
+    def is_left_aligned(self, tracing: TraceAccess, args: dict[str, Any]) -> bool:
+        is_token = _known_mask(tracing, args)
+        if is_token is None:
+            tracing.assume(FULL_LENGTH)
+            # The costlier answer. Packing takes more on the CPU, and fuses attention on CUDA.
+            return self._is_on_cpu
+        with torch_internals.plain_torch():
+            return not bool((is_token[:, 1:] > is_token[:, :-1]).any())
+
+    def pack(self, tracing: TraceAccess, args: dict[str, Any]) -> Tensor:
+        padded, mask = args["t"], args["mask"]
+        known = _known_mask(tracing, args)
+        if known is None:
+            tracing.assume(FULL_LENGTH)
+            mask, count, longest = torch.ones_like(mask), mask.numel(), mask.shape[1]
+        else:
+            with torch_internals.plain_torch():
+                # A sequence ends at its first padding.
+                lengths = known.cummin(1).values.sum(1)
+                count, longest = int(lengths.sum()), int(lengths.max())
+            mask = mask.cummin(1).values
+        # Only the values of these positions are of use: a real run has no such tensor.
+        with tracing.unrecorded():
+            positions = torch.nonzero_static(mask, size=count).unbind(1)
+        self._packing = PackedTokens(len(mask), longest, positions, self._is_on_cpu)
+        return self._packing.pack(padded)
+
+    def unpack(self, tracing: TraceAccess, args: dict[str, Any]) -> Any:
+        tokens = args["self"]
+        packing = None if tokens.is_nested else self.packing_of(tokens)
+        if packing is None:
+            return NotImplemented
+        self._packing = None
+        shape = packing.batch, packing.longest, tokens.shape[-1]
+        # Each sample is padded, they are stacked, and the stack is padded to the input's length.
+        _stages = [tokens.new_empty(shape) for _ in range(2 if self._is_on_cpu else 0)]
+        padded = tokens.new_full(args["output_size"] or shape, args["padding"])
+        return padded.index_put_(packing.positions, tokens[0])
+
+
+def _known_mask(tracing: TraceAccess, args: dict[str, Any]) -> Tensor | None:
+    """The mask's values. None if they are unknown, or all padding, as generated ids can be."""
+    padded, mask = args["t"], args["mask"]
+    if padded.dim() != 3 or mask.shape != padded.shape[:2]:
+        raise InvalidCall(
+            f"A padding mask of shape {tuple(mask.shape)} does not fit {tuple(padded.shape)}."
+        )
+    values = tracing.peek(mask)
+    with torch_internals.plain_torch():
+        return values if values is not None and bool(values.any()) else None

@@ -1,8 +1,11 @@
-"""The copies that ``torch.linalg`` makes on every device.
+"""The copies that ``torch.linalg`` and matrix products make on every device.
 
 LAPACK and cuSOLVER overwrite the matrix that they are given, and read it column by column. So torch
 hands them a copy, unless a result can serve as one. Their own workspaces are in ``cpu/lapack.py``
-and ``cuda/cusolver.py``. Backward needs no rules: its formulas are ops, which are traced.
+and ``cuda/closed_workspaces.py``. Backward needs no rules: its formulas are ops, which are traced.
+
+A matrix product copies any operand whose strides BLAS cannot read. The commonest is the gradient of
+a sum, which is one number expanded to the shape of the output.
 """
 
 import math
@@ -13,12 +16,18 @@ from torch import Tensor
 
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer.kernels import products
 from nbsize.tracer.kernels.rules import InvalidCall, Rules
 from nbsize.tracer.kernels.strides import ScratchRule, first_result
 
 #: The exponential holds five powers of its input, five sums of them, and for one matrix two more.
 _EXPONENTIAL_COPIES = 10
+SINGLE_PRODUCTS = ("mm", "addmm", "addmm_", "_addmm_activation", "mv", "addmv", "addmv_")
+BATCHED_PRODUCTS = ("bmm", "baddbmm", "baddbmm_")
+#: What the ops call their matrices. The first that fits is right: `addmm`'s `self` is its bias.
+_FACTOR_NAMES = (("mat1", "mat2"), ("batch1", "batch2"), ("self", "mat2"), ("mat",), ("self",))
+
+
+# torch.linalg
 
 
 def matrices_of(args: dict[str, Any]) -> Tensor:
@@ -73,7 +82,7 @@ def _one_copy(result: Any, args: dict[str, Any]) -> int:
 
 
 def _with_vectors(copies: int, nbytes: int) -> ScratchRule:
-    """Beside its copies it holds so many bytes for each row, which tell in small matrices."""
+    """A rule for some copies plus ``nbytes`` for each row, which matter in small matrices."""
 
     def scratch(result: Any, args: dict[str, Any]) -> int:
         matrices = matrices_of(args)
@@ -97,7 +106,7 @@ def _triangular_solve(result: Tensor, args: dict[str, Any]) -> int:
     matrices = args["self"]
     is_dense = matrices.is_contiguous() or matrices.mT.is_contiguous()
     is_broadcast = batch_size(matrices) < batch_size(result)
-    is_readable = is_dense or (matrices.dim() == 2 and products.is_blas_matrix(matrices))
+    is_readable = is_dense or (matrices.dim() == 2 and is_blas_matrix(matrices))
     return 0 if is_readable and not is_broadcast else _for_each_solution(matrices, result)
 
 
@@ -124,7 +133,7 @@ def _eig(result: tuple[Tensor, Tensor], args: dict[str, Any]) -> int:
 
 
 def _exponential(result: Tensor, args: dict[str, Any]) -> int:
-    """At its highest degree. A batch always takes that, and one matrix does if its norm is 3."""
+    """For the longest series, which a batch always takes, and one matrix from a norm of 3."""
     if result.shape[-1] == 1:
         return 0
     return logical_bytes(result) * (_EXPONENTIAL_COPIES + 2 * (batch_size(result) == 1))
@@ -134,6 +143,26 @@ def _polar(result: tuple[Tensor, Tensor], args: dict[str, Any]) -> int:
     """The factors of an SVD, and the products that are made of them."""
     tall, square = map(logical_bytes, result)
     return tall + 2 * square + max(tall, 2 * square)
+
+
+# Matrix products
+
+
+def is_blas_matrix(matrices: Tensor) -> bool:
+    """Its rows or its columns have no gaps, and do not overlap one another."""
+    (rows, columns), (row_step, column_step) = matrices.shape[-2:], matrices.stride()[-2:]
+    by_rows = column_step == 1 and (rows == 1 or row_step >= columns)
+    by_columns = row_step == 1 and (columns == 1 or column_step >= rows)
+    return by_rows or by_columns
+
+
+def unreadable_factors(args: dict[str, Any]) -> list[Tensor]:
+    names = next(names for names in _FACTOR_NAMES if all(name in args for name in names))
+    return [args[name] for name in names if not is_blas_matrix(args[name])]
+
+
+def copied_factors(result: Tensor, args: dict[str, Any]) -> int:
+    return logical_bytes(*unreadable_factors(args))
 
 
 KERNELS: Rules = {"geqrf": _householder_factors, "linalg_lstsq": _least_squares}
@@ -160,4 +189,7 @@ COPIES: dict[str, ScratchRule] = {
     "linalg_matrix_sqrth": lambda result, args: 3 * logical_bytes(result),
     "linalg_polar": _polar,
 }
-SCRATCH: Rules = {f"{name}.*": rule for name, rule in COPIES.items()}
+SCRATCH: Rules = {
+    **{f"{name}.*": rule for name, rule in COPIES.items()},
+    **dict.fromkeys(SINGLE_PRODUCTS + BATCHED_PRODUCTS, copied_factors),
+}

@@ -3,6 +3,7 @@
 A key of ``scratch`` or ``bounds`` may also be ``mean.*``, for every overload.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -10,14 +11,33 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from nbsize.introspect import torch_internals
+from nbsize.introspect import kernel_choice, torch_internals
 from nbsize.introspect.stack import came_from_torch
+from nbsize.introspect.tensors import tensors_in
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.errors import RuleError, one_line
-from nbsize.tracer.kernels import inner_ops
 
 Rule = TypeVar("Rule")
 Rules = Mapping[str, Callable[..., Any]]
+#: ``(op, args, kwargs) -> (result, scratch bytes)`` on meta tensors.
+Sizer = Callable[[Op, Sequence[Any], dict[str, Any]], tuple[Any, int]]
+#: Ops whose kernels call other ops. Many more do, but hold only their results, so are not run.
+_BUILT_OF_OTHERS = frozenset(
+    {
+        "_euclidean_dist",
+        "_trilinear",
+        "affine_grid_generator",
+        "binary_cross_entropy_with_logits",
+        "count_nonzero",
+        "isinf",
+        "linalg_pinv",
+        "logsumexp",
+        "soft_margin_loss",
+        "soft_margin_loss_backward",
+    }
+)
+#: A kernel that runs more is in a loop, whose later turns are like its first.
+_MOST_OPS = 100
 
 
 class Assume(Protocol):
@@ -68,7 +88,7 @@ class KernelRules:
     interceptors: Rules = field(default_factory=dict)
     #: A context for the whole pass.
     ambient: Callable[[], AbstractContextManager[Any]] = nullcontext
-    #: What a prediction misses if the op of this qualified name is in it.
+    #: Given a name such as ``aten::convolution``, the note for any trace that has this op.
     caveat: Callable[[str], str | None] = lambda name: None
     #: Ops whose scratch memory comes from formulas that have been seen to fall short.
     estimated_ops: frozenset[str] = frozenset()
@@ -94,8 +114,8 @@ class KernelRules:
         name = rule_name(op)
         rule = find_rule(self.scratch, name)
         try:
-            if rule is None and (kernel := inner_ops.building_kernel(op)):
-                return inner_ops.inner_scratch(kernel, self._size, result, args, kwargs)
+            if rule is None and (kernel := _building_kernel(op)):
+                return _inner_scratch(kernel, self._size, result, args, kwargs)
             if rule is None and torch.Tag.pointwise in op.tags:
                 rule = self.elementwise_scratch
             if rule is None:
@@ -125,3 +145,65 @@ def rule_error(name: str, error: Exception) -> RuleError:
 def rule_name(op: Op) -> str:
     """``mm`` or ``add.Tensor`` for aten's ops, ``library::op`` for others."""
     return str(op.name()).removeprefix("aten::")
+
+
+# Ops that torch builds of other ops
+
+
+def _building_kernel(op: Op) -> Callable[..., Any] | None:
+    is_listed = op.overloadpacket.__name__ in _BUILT_OF_OTHERS and op.namespace == "aten"
+    return kernel_choice.kernel_for_every_device(op) if is_listed else None
+
+
+class _SeenEnough(Exception):
+    pass
+
+
+class _InnerMeter(torch_internals.DispatchMode):
+    def __init__(self, size: Sizer, operands: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.peak = 0
+        self._size = size
+        self._op_count = 0
+        self._given = _storages(operands)
+        self._made: dict[int, torch.UntypedStorage] = {}
+
+    def __torch_dispatch__(
+        self, func: Op, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if composite := torch_internals.composite_kernel(func) or _building_kernel(func):
+            with self:
+                return composite(*args, **kwargs)
+        self._op_count += 1
+        if self._op_count > _MOST_OPS:
+            raise _SeenEnough
+        made = self._made.items()
+        self._made = {key: item for key, item in made if not torch_internals.has_no_tensor(item)}
+        result, scratch = self._size(func, args, kwargs)
+        self._made |= {k: item for k, item in _storages(result).items() if k not in self._given}
+        self.peak = max(self.peak, scratch + sum(item.nbytes() for item in self._made.values()))
+        return result
+
+
+def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    storages = [tensor.untyped_storage() for tensor in tensors_in(value)]
+    return {torch_internals.storage_identity(storage): storage for storage in storages}
+
+
+def _inner_scratch(
+    kernel: Callable[..., Any],
+    size: Sizer,
+    result: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> int:
+    """A dispatch mode sees ``logsumexp`` as one op, though it subtracts, exponentiates and sums.
+
+    So such a kernel is run on meta tensors, and what its ops allocate is followed. The figure then
+    suits the installed torch, and takes in the device's own rules for those ops.
+    """
+    meter = _InnerMeter(size, tensors_in([args, kwargs]))
+    with kernel_choice.with_dispatch(), meter, contextlib.suppress(_SeenEnough):
+        kernel(*args, **kwargs)
+    return max(0, meter.peak - sum(storage.nbytes() for storage in _storages(result).values()))

@@ -1,4 +1,4 @@
-"""How tensors lie in memory, and the copy that a kernel makes of one that it cannot read so."""
+"""Memory layouts, and the copy that a kernel makes of a tensor whose layout it cannot read."""
 
 from collections.abc import Callable, Iterable
 from itertools import pairwise

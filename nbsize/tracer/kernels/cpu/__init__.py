@@ -2,14 +2,7 @@
 
 from nbsize.libraries import quirks
 from nbsize.tracer.kernels import common, fused_transformer
-from nbsize.tracer.kernels.cpu import (
-    counting,
-    dense_operands,
-    lapack,
-    onednn,
-    promotion,
-    work_buffers,
-)
+from nbsize.tracer.kernels.cpu import lapack, onednn, operand_copies, work_buffers
 from nbsize.tracer.kernels.rules import Bound, KernelRules
 
 
@@ -17,16 +10,14 @@ def cpu_rules() -> KernelRules:
     return KernelRules(
         kernels={
             **common.KERNELS,
-            **dense_operands.KERNELS,
+            **operand_copies.KERNELS,
             **work_buffers.KERNELS,
             **onednn.KERNELS,
         },
         scratch={
             **common.SCRATCH,
-            **promotion.SCRATCH,
-            **dense_operands.SCRATCH,
+            **operand_copies.SCRATCH,
             **work_buffers.SCRATCH,
-            **counting.SCRATCH,
             **lapack.SCRATCH,
             **onednn.SCRATCH,
             **quirks.CPU_SCRATCH,
@@ -36,7 +27,7 @@ def cpu_rules() -> KernelRules:
             **onednn.BOUNDS,
             **{name: Bound(*item) for name, item in quirks.CPU_BOUNDS.items()},
         },
-        elementwise_scratch=promotion.promoted_operands,
+        elementwise_scratch=operand_copies.promoted_operands,
         expansions=fused_transformer.expansions(),
         interceptors=onednn.INTERCEPTORS,
         estimated_ops=onednn.ESTIMATED_OPS,

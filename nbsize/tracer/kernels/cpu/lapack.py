@@ -23,8 +23,8 @@ _PANEL = 32
 _EIGENVECTOR_PANEL, _DIVIDE_AND_CONQUER = 386, 130
 
 OUTSIDE_THE_ALLOCATOR = (
-    "The SVD's workspace is taken from outside torch's allocator, so it is in the margin and not "
-    "in the peak."
+    "The SVD allocates its workspace outside torch's allocator, so that memory is in the margin "
+    "and not in the peak."
 )
 FOR_EACH_THREAD = (
     "LAPACK's workspace grows with the number of threads, and the margin allows for that."

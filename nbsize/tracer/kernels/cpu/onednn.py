@@ -5,6 +5,7 @@ allocations that the profiler shows for torch 2.9 to 2.16 on x86-64.
 """
 
 import functools
+import math
 import os
 import platform
 from typing import Any
@@ -17,17 +18,22 @@ from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import HALF, logical_bytes, tensors_in
 from nbsize.introspect.torch_internals import Op
 from nbsize.records.units import round_up
-from nbsize.tracer.kernels import products
-from nbsize.tracer.kernels.cpu import unfolded_convolution
-from nbsize.tracer.kernels.cpu.avx2_convolution import Avx2Convolution
-from nbsize.tracer.kernels.cpu.avx512_convolution import (
+from nbsize.tracer.kernels import linear_algebra
+from nbsize.tracer.kernels.cpu.onednn_convolution import (
     AmxConvolution,
+    Avx2Convolution,
     Avx512Convolution,
     Bfloat16Convolution,
     Float16Convolution,
 )
+from nbsize.tracer.kernels.cpu.operand_copies import is_onednn_on, summed_in_float32
 from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules
-from nbsize.tracer.kernels.strides import channels_last_format, copied_bytes, made_contiguous
+from nbsize.tracer.kernels.strides import (
+    channels_last_format,
+    copied_bytes,
+    made_contiguous,
+    working_format,
+)
 
 #: The formulas for these leave out small buffers that depend on the processor.
 ESTIMATED_OPS = frozenset({"aten::convolution", "aten::mkldnn_rnn_layer"})
@@ -82,15 +88,15 @@ def _convolves_with_onednn(args: dict[str, Any]) -> bool:
         raise InvalidCall(str(error)) from error
 
 
-def _plan(output: Tensor, args: dict[str, Any]) -> Avx2Convolution:
+def _kernels_for(output: Tensor, args: dict[str, Any]) -> Avx2Convolution:
     """The rules of the kernels that oneDNN takes for this call on this processor."""
-    plan = Avx2Convolution.of(output, args)
+    kernels = Avx2Convolution.of(output, args)
     if not _uses_avx512():
-        return plan
+        return kernels
     kinds = {
         torch.float16: Float16Convolution,
         torch.bfloat16: (
-            AmxConvolution if _uses_amx() and not plan.is_depthwise() else Bfloat16Convolution
+            AmxConvolution if _uses_amx() and not kernels.is_depthwise() else Bfloat16Convolution
         ),
     }
     return kinds.get(output.dtype, Avx512Convolution).of(output, args)
@@ -99,26 +105,26 @@ def _plan(output: Tensor, args: dict[str, Any]) -> Avx2Convolution:
 def _convolution(output: Tensor, args: dict[str, Any]) -> int:
     images, weight = args["input"], args["weight"]
     if not _convolves_with_onednn(args):
-        return unfolded_convolution.forward(output, args)
-    plan, has_bias = _plan(output, args), args["bias"] is not None
+        return _unfolded_forward(output, args)
+    kernels, has_bias = _kernels_for(output, args), args["bias"] is not None
     if layout := channels_last_format(images, weight):
-        held = plan.in_channels_last(transposed=args["transposed"], has_bias=has_bias)
+        held = kernels.in_channels_last(transposed=args["transposed"], has_bias=has_bias)
         return copied_bytes(layout, images, weight) + held
-    peak = plan.to_source(has_bias) if args["transposed"] else plan.to_target()
+    peak = kernels.to_source(has_bias) if args["transposed"] else kernels.to_target()
     return made_contiguous("input")(output, args) + peak - logical_bytes(output)
 
 
 def _convolution_backward(gradients: tuple[Tensor | None, ...], args: dict[str, Any]) -> int:
     images, weight, incoming = args["input"], args["weight"], args["grad_output"]
     if not _convolves_with_onednn(args):
-        return unfolded_convolution.backward(gradients, args)
+        return _unfolded_backward(gradients, args)
     for_input, for_weight = logical_bytes(gradients[0]), logical_bytes(gradients[1])
-    plan = _plan(incoming, args)
+    kernels = _kernels_for(incoming, args)
     if layout := channels_last_format(images, weight):
-        buffers = for_weight and max(plan.for_weight_in_channels_last(), 2 * for_weight)
+        buffers = for_weight and max(kernels.for_weight_in_channels_last(), 2 * for_weight)
         return copied_bytes(layout, incoming, images) + logical_bytes(weight) + buffers
-    to_input = plan.to_target if args["transposed"] else plan.to_source
-    peak = max(for_input and to_input(), for_input + (for_weight and plan.to_weight()))
+    to_input = kernels.to_target if args["transposed"] else kernels.to_source
+    peak = max(for_input and to_input(), for_input + (for_weight and kernels.to_weight()))
     return made_contiguous("grad_output", "input")(gradients, args) + peak - for_input - for_weight
 
 
@@ -199,22 +205,18 @@ def _lstm_scratch(result: Any, args: dict[str, Any]) -> int:
 
 
 def _matrix_product(result: Tensor, args: dict[str, Any]) -> int:
-    return products.copied_factors(result, args) + _emulated_sums(result)
+    return linear_algebra.copied_factors(result, args) + _emulated_sums(result)
 
 
 def _batch_of_products(result: Tensor, args: dict[str, Any]) -> int:
     """A batch that BLAS cannot read is multiplied one pair of matrices at a time."""
-    copies = logical_bytes(*(factor[:1] for factor in products.unreadable_factors(args)))
+    copies = logical_bytes(*(factor[:1] for factor in linear_algebra.unreadable_factors(args)))
     return copies + _emulated_sums(result[: torch.get_num_threads()])
-
-
-def _is_on() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 def _emulated_sums(result: Tensor) -> int:
     """Emulated bfloat16 accumulates in float32: a whole matrix, or one for each thread."""
-    is_emulated = result.dtype == torch.bfloat16 and _is_on() and _emulates_bfloat16()
+    is_emulated = result.dtype == torch.bfloat16 and is_onednn_on() and _emulates_bfloat16()
     return 4 * result.numel() if is_emulated else 0
 
 
@@ -225,7 +227,7 @@ def _is_x86() -> bool:
 def _product_buffers(result: Tensor, args: dict[str, Any]) -> int:
     """Where half precision is native, each thread packs blocks of the factors to fit its cache."""
     is_native = (_uses_avx512() and not _emulates_bfloat16()) or not _is_x86()
-    if result.dtype not in HALF or not (_is_on() and is_native):
+    if result.dtype not in HALF or not (is_onednn_on() and is_native):
         return 0
     small = _FIXED_BUFFER_BYTES + 2 * logical_bytes(result, *tensors_in(args))
     return torch.get_num_threads() * min(small, _LARGEST_BUFFER_BYTES)
@@ -247,10 +249,70 @@ def _other_convolution(result: Any, args: dict[str, Any]) -> int:
         is_dense = args["input"].is_contiguous() and args["weight"].is_contiguous()
         is_copied = not is_dense and (args["transposed"] or args["groups"] > 1)
         return logical_bytes(args["input"], output) if is_copied else 0
-    plan = _plan(output, args)
-    if plan.is_ordinary() and not args["transposed"] and _is_x86():
-        return plan.thread_buffers() if in_backward and max(plan.stride) > 1 else 0
-    return plan.unforeseen_bytes(in_backward=in_backward)
+    kernels = _kernels_for(output, args)
+    if kernels.is_ordinary() and not args["transposed"] and _is_x86():
+        return kernels.thread_buffers() if in_backward and max(kernels.stride) > 1 else 0
+    return kernels.unforeseen_bytes(in_backward=in_backward)
+
+
+# torch's own convolutions, which unfold their input into columns and multiply matrices. They take
+# the calls that oneDNN does not: small ones, and half precision on most processors.
+
+
+def _column_bytes(output: Tensor, args: dict[str, Any]) -> int:
+    """One group of one sample, unfolded. A plain 1x1 filter needs no unfolding."""
+    weight = args["weight"]
+    if max(*weight.shape[2:], *args["stride"]) == 1 and not any(args["padding"]):
+        return 0
+    positions = (args["input"] if args["transposed"] else output).shape[2:]
+    return int(math.prod(positions) * logical_bytes(weight[0]))
+
+
+def _with_groups(columns: int, operands: list[Tensor], results: int, args: dict[str, Any]) -> int:
+    """Groups are convolved one at a time, on copies, and their results are then joined."""
+    layout, groups = working_format(args["input"], args["weight"]), args["groups"]
+    if groups == 1:
+        return copied_bytes(layout, *operands, args["weight"]) + columns
+    one_group = logical_bytes(*operands) // groups if len(operands[0]) > 1 else 0
+    return int(copied_bytes(layout, args["input"]) + max(one_group + columns, results))
+
+
+def _is_plain_volume(args: dict[str, Any]) -> bool:
+    """Its kernel unfolds all the groups of all the samples at once, and has no channels-last."""
+    return args["input"].dim() == 5 and max(args["dilation"]) == 1 and not args["transposed"]
+
+
+def _volume_columns(output: Tensor, args: dict[str, Any]) -> int:
+    """With groups, even a 1x1x1 filter has its input unfolded, which is a copy."""
+    columns: int = _column_bytes(output, args) * len(output) * args["groups"]
+    return columns or (logical_bytes(args["input"]) if args["groups"] > 1 else 0)
+
+
+def _unfolded_forward(output: Tensor, args: dict[str, Any]) -> int:
+    if _is_plain_volume(args):
+        return made_contiguous("input", "weight")(output, args) + _volume_columns(output, args)
+    is_by_sample = max(args["dilation"]) > 1 and not args["transposed"]
+    columns = _column_bytes(output, args) * (1 if is_by_sample else len(output))
+    return _with_groups(columns, [args["input"]], logical_bytes(output), args)
+
+
+def _unfolded_backward(gradients: tuple[Tensor | None, ...], args: dict[str, Any]) -> int:
+    incoming = args["grad_output"]
+    if _is_plain_volume(args):
+        # The input's gradient is folded from columns even where the filter is a single point.
+        columns = _volume_columns(incoming, args)
+        for_input = columns or logical_bytes(gradients[0])
+        for_weight = columns + made_contiguous("input")(gradients, args)
+        copies = made_contiguous("grad_output", "weight")(gradients, args)
+        return copies + max(for_input, for_weight)
+    columns = _column_bytes(incoming, args)
+    is_dilated = max(args["dilation"]) > 1
+    if not is_dilated and not args["transposed"]:
+        columns *= 0 if gradients[1] is None else len(incoming)
+    sums_whole_batch = gradients[2] is not None and not is_dilated
+    if sums_whole_batch and summed_in_float32(incoming, [0, *range(2, incoming.dim())]):
+        columns = max(columns, 4 * incoming.numel() // args["groups"])
+    return _with_groups(columns, [incoming, args["input"]], logical_bytes(*gradients), args)
 
 
 KERNELS: Rules = {"mkldnn_rnn_layer": _lstm_layer}
@@ -262,12 +324,15 @@ SCRATCH: Rules = {
     "mkldnn_rnn_layer_backward": _lstm_scratch,
     "mm": _matrix_product,
     "addmm": _matrix_product,
-    **dict.fromkeys(products.BATCHED, _batch_of_products),
+    **dict.fromkeys(linear_algebra.BATCHED_PRODUCTS, _batch_of_products),
 }
 BOUNDS = {
     **dict.fromkeys(
         ("convolution", "convolution_backward"), Bound(UNUSUAL_CONVOLUTION, _other_convolution)
     ),
-    **dict.fromkeys(products.SINGLE + products.BATCHED, Bound(HALF_PRECISION, _product_buffers)),
+    **dict.fromkeys(
+        linear_algebra.SINGLE_PRODUCTS + linear_algebra.BATCHED_PRODUCTS,
+        Bound(HALF_PRECISION, _product_buffers),
+    ),
     "_scaled_dot_product_flash_attention_for_cpu": Bound(HALF_PRECISION, _packed_keys),
 }

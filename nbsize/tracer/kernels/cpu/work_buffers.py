@@ -1,5 +1,6 @@
 """CPU kernels with working memory of their own, beyond copies of their operands."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,13 +8,18 @@ from torch import Tensor
 
 from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer.kernels import common
+from nbsize.tracer.kernels import common, set_operations
 from nbsize.tracer.kernels.rules import Rules
-from nbsize.tracer.kernels.strides import copied_bytes, made_contiguous, working_format
+from nbsize.tracer.kernels.set_operations import INDEX_BYTES, dense_rows
+from nbsize.tracer.kernels.strides import (
+    copied_bytes,
+    made_contiguous,
+    merge_into_one,
+    working_format,
+)
 
-_INDEX_BYTES = torch.long.itemsize
 #: What a sort holds for each value of a row. From torch 2.16 the allocator shows only its results.
-SORT_BYTES = 0 if torch.__version__ >= "2.16" else _INDEX_BYTES
+_SORT_BYTES = 0 if torch.__version__ >= "2.16" else INDEX_BYTES
 _BAG_SUM, _BAG_MAX = 0, 2
 _KEYS_IN_A_TILE = 512
 
@@ -64,11 +70,11 @@ def _attention_backward(result: Any, args: dict[str, Any]) -> int:
 def _sort(result: Any, args: dict[str, Any]) -> int:
     """The positions along one row, from which every row of indices starts."""
     values = args["self"]
-    return int(SORT_BYTES * values.shape[args["dim"]]) if values.dim() else 0
+    return int(_SORT_BYTES * values.shape[args["dim"]]) if values.dim() else 0
 
 
 def _kth_value(result: Any, args: dict[str, Any]) -> int:
-    return int(logical_bytes(args["self"]) + _INDEX_BYTES * args["self"].numel())
+    return int(logical_bytes(args["self"]) + INDEX_BYTES * args["self"].numel())
 
 
 def _antialiased(result: Tensor, args: dict[str, Any]) -> int:
@@ -107,6 +113,39 @@ def _bags_backward(result: Tensor, args: dict[str, Any]) -> int:
     return copies + tables * logical_bytes(args["indices"])
 
 
+# Finding distinct values, and counting
+
+
+def _unique(result: tuple[Tensor, ...], args: dict[str, Any]) -> int:
+    """The sorted values with their positions, and for counts the start of each run."""
+    values = args["self"]
+    if values.dtype == torch.bool:
+        return dense_rows(args)
+    starts = INDEX_BYTES * result[0].numel() if args.get("return_counts") else 0
+    while_sorting = _SORT_BYTES * values.numel() - logical_bytes(*result)
+    held = values.numel() * (values.itemsize + INDEX_BYTES)
+    return int(dense_rows(args) + held + max(while_sorting, starts))
+
+
+def _unique_slices(result: tuple[Tensor, ...], args: dict[str, Any]) -> int:
+    """They are copied in sorted order. Their positions and counts are made even if not wanted."""
+    return dense_rows(args) + logical_bytes(args["self"])
+
+
+def _masked_scatter_backward(result: Tensor, args: dict[str, Any]) -> int:
+    """It selects from the gradient, and pads that with zeros if the source had values to spare."""
+    incoming, kept = args["grad_output"], logical_bytes(result)
+    running_sum = set_operations.running_sum_bytes(incoming, args["mask"])
+    return int(max(INDEX_BYTES * incoming.numel() - kept, running_sum, kept))
+
+
+def _histogram(result: Tensor, args: dict[str, Any]) -> int:
+    """It flattens its input. One that is only permuted is copied again to find its range."""
+    values = args["self"]
+    is_permuted = 1 in values.stride() and merge_into_one(values, range(values.dim()))
+    return (1 + is_permuted) * made_contiguous("self")(result, args)
+
+
 KERNELS: Rules = {
     "native_batch_norm": _batch_norm_results,
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
@@ -127,4 +166,14 @@ SCRATCH: Rules = {
         ("native_dropout", "native_dropout_backward"),
         lambda result, args: logical_bytes(args.get("input", args.get("grad_output"))),
     ),
+    "masked_scatter_backward": _masked_scatter_backward,
+    **dict.fromkeys(("_unique", "_unique2"), _unique),
+    "unique_dim": _unique_slices,
+    **dict.fromkeys(
+        ("unique_consecutive", "unique_dim_consecutive"), lambda result, args: dense_rows(args)
+    ),
+    "isin.Tensor_Tensor": lambda result, args: set_operations.membership(_SORT_BYTES, args),
+    "_coalesce": functools.partial(common.coalesced, _SORT_BYTES),
+    "bincount": made_contiguous("self", "weights"),
+    "histc": _histogram,
 }

@@ -15,25 +15,21 @@ from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import common, fused_transformer
 from nbsize.tracer.kernels.cuda import (
     attention,
-    attention_scratch,
     closed_workspaces,
     convolution_workspace,
-    cusolver,
-    layout_copies,
     recurrent,
-    recurrent_cells,
     single_ops,
     sorting_kernels,
     staged_reductions,
 )
+from nbsize.tracer.kernels.cuda.attention import flex_attention
 from nbsize.tracer.kernels.cuda.autocast import Autocast
-from nbsize.tracer.kernels.cuda.flex import flex_attention
 from nbsize.tracer.kernels.rules import Assume, Bound, KernelRules
 
 _ESTIMATES = {
-    "convolution": convolution_workspace.ESTIMATE,
-    "_convolution": convolution_workspace.ESTIMATE,
-    "_cudnn_rnn": recurrent.ESTIMATE,
+    "aten::convolution": convolution_workspace.ESTIMATE,
+    "aten::_convolution": convolution_workspace.ESTIMATE,
+    "aten::_cudnn_rnn": recurrent.ESTIMATE,
 }
 
 
@@ -44,18 +40,15 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
     choices = {
         "scaled_dot_product_attention": fused.intercept,
         **single_ops.INTERCEPTORS,
-        **layout_copies.INTERCEPTORS,
         **recurrent.interceptors(hardware),
-        **recurrent_cells.INTERCEPTORS,
     }
     return KernelRules(
-        kernels={**common.KERNELS, **recurrent.kernel_rules(hardware), **recurrent_cells.KERNELS},
+        kernels={**common.KERNELS, **recurrent.kernel_rules(hardware)},
         scratch={
             **common.SCRATCH,
-            **attention_scratch.scratch_rules(hardware),
+            **attention.scratch_rules(hardware),
             **convolution_workspace.scratch_rules(hardware),
             **staged_reductions.scratch_rules(hardware),
-            **layout_copies.SCRATCH,
             **recurrent.SCRATCH,
             **single_ops.scratch_rules(hardware),
             **sorting_kernels.SCRATCH,
@@ -63,7 +56,6 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
             **torchvision.CUDA_SCRATCH,
         },
         bounds={
-            **cusolver.BOUNDS,
             **closed_workspaces.BOUNDS,
             **recurrent.bounds(hardware),
             **{name: Bound(*item) for name, item in quirks.CUDA_BOUNDS.items()},
@@ -74,7 +66,7 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
             "flex_attention": functools.partial(flex_attention, assume),
         },
         ambient=functools.partial(_ambient, autocast),
-        caveat=_caveat,
+        caveat=_ESTIMATES.get,
     )
 
 
@@ -82,8 +74,3 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
 def _ambient(autocast: Autocast) -> Iterator[None]:
     with autocast.ambient(), capturable_on_cpu():
         yield
-
-
-def _caveat(op_name: str) -> str | None:
-    """What a prediction estimates if this op is in it."""
-    return _ESTIMATES.get(op_name.removeprefix("aten::"))

@@ -53,7 +53,7 @@ def _workspace(hardware: Hardware, output: Tensor, args: dict[str, Any]) -> int:
     images, weight = args["input"], args["weight"]
     is_depthwise = not args["transposed"] and 1 < args["groups"] == images.shape[1]
     if is_depthwise or not images.numel():
-        # torch's own kernel and cuDNN's both read the operands as they lie.
+        # torch's own kernel and cuDNN's both read the operands without a copy.
         return 0
     if not uses_cudnn(images.dtype, hardware):
         return _unfolded(output, args)

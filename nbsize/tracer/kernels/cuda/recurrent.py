@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
@@ -20,13 +21,16 @@ from nbsize.tracer.kernels.cuda.features import uses_cudnn
 from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules
 
 ESTIMATE = (
-    "cuDNN's recurrent reserve space is an estimate, and so is its workspace: the weights and two "
-    "copies of the output."
+    "cuDNN's memory for recurrent layers is an estimate: both the reserve space that it keeps for "
+    "backward, and its workspace (the weights and two copies of the output)."
 )
 OTHER_BUFFERS = (
     "cuDNN's recurrent layers may also hold one layer's gates for every token in inference, and "
     "the state of their dropout in training. The margin allows for those."
 )
+_LSTM_GATES, _GRU_GATES = 4, 3
+#: Values for each unit. The LSTM's workspace has its gates.
+_GRU_WORKSPACE = 5
 
 
 class _CellKind(NamedTuple):
@@ -155,6 +159,54 @@ def _units_in_a_layer(args: dict[str, Any]) -> int:
     return int(args["input"].shape[:-1].numel() * _directions(args) * args["hidden_size"])
 
 
+# LSTMCell and GRUCell, which on CUDA are two products and one fused kernel. Backward keeps both
+# products and the kernel's workspace, which is more than the CPU's ops keep.
+
+
+def _lstm_cell(
+    proceed: Redispatch, tokens: Tensor, states: list[Tensor], *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    hidden, memory = states
+    gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
+    hidden, memory, _ = private_op("_thnn_fused_lstm_cell")(*gates, memory, *weights[2:])
+    return hidden, memory
+
+
+def _gru_cell(proceed: Redispatch, tokens: Tensor, hidden: Tensor, *weights: Tensor) -> Any:
+    gates = F.linear(tokens, weights[0]), F.linear(hidden, weights[1])
+    return private_op("_thnn_fused_gru_cell")(*gates, hidden, *weights[2:])[0]
+
+
+def _fused_lstm(
+    op: Op, from_input: Tensor, from_hidden: Tensor, memory: Tensor, *biases: Any
+) -> tuple[Tensor, ...]:
+    _check_cell(_LSTM_GATES, from_input, from_hidden, memory)
+    return tuple(item.new_empty(item.shape) for item in (memory, memory, from_input))
+
+
+def _fused_gru(
+    op: Op, from_input: Tensor, from_hidden: Tensor, hidden: Tensor, *biases: Any
+) -> tuple[Tensor, Tensor]:
+    _check_cell(_GRU_GATES, from_input, from_hidden, hidden)
+    batch, units = hidden.shape
+    return hidden.new_empty((batch, units)), hidden.new_empty((batch, _GRU_WORKSPACE * units))
+
+
+def _check_cell(gates: int, from_input: Tensor, from_hidden: Tensor, state: Tensor) -> None:
+    batch, width = from_input.shape
+    if from_hidden.shape != from_input.shape or state.shape != (batch, width // gates):
+        raise InvalidCall(f"Each state of the cell must have the shape {(batch, width // gates)}.")
+
+
+def _fused_gru_backward(
+    op: Op, incoming: Tensor, workspace: Tensor, has_bias: bool
+) -> tuple[Tensor | None, ...]:
+    batch, units = incoming.shape
+    gates = [incoming.new_empty((batch, _GRU_GATES * units)) for _ in range(2)]
+    biases = [incoming.new_empty(_GRU_GATES * units) if has_bias else None for _ in range(2)]
+    return *gates, incoming.new_empty((batch, units)), *biases
+
+
 _MODES = {
     f"{kind.name}.{overload}": mode
     for mode, kind in enumerate(_KINDS)
@@ -165,7 +217,8 @@ SCRATCH: Rules = dict.fromkeys(("_cudnn_rnn", "_cudnn_rnn_backward"), _scratch)
 
 
 def interceptors(hardware: Hardware) -> Rules:
-    return {name: functools.partial(_recurrent, hardware, mode) for name, mode in _MODES.items()}
+    layers = {name: functools.partial(_recurrent, hardware, mode) for name, mode in _MODES.items()}
+    return {**layers, "lstm_cell": _lstm_cell, "gru_cell": _gru_cell}
 
 
 def bounds(hardware: Hardware) -> dict[str, Bound]:
@@ -173,4 +226,11 @@ def bounds(hardware: Hardware) -> dict[str, Bound]:
 
 
 def kernel_rules(hardware: Hardware) -> Rules:
-    return {"_cudnn_rnn": functools.partial(_forward, hardware), "_cudnn_rnn_backward": _backward}
+    return {
+        "_cudnn_rnn": functools.partial(_forward, hardware),
+        "_cudnn_rnn_backward": _backward,
+        # torch has no meta kernel for the GRU's, and that for the LSTM's fails without biases.
+        "_thnn_fused_lstm_cell": _fused_lstm,
+        "_thnn_fused_gru_cell": _fused_gru,
+        "_thnn_fused_gru_cell_backward": _fused_gru_backward,
+    }

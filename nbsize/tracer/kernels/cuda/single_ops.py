@@ -15,16 +15,19 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels.cuda.features import accumulator_size
 from nbsize.tracer.kernels.rules import Rules
 from nbsize.tracer.kernels.strides import (
+    ScratchRule,
     channels_last_format,
     copied_bytes,
     expanded_points,
     made_contiguous,
+    working_format,
 )
 
 #: By torch's weighted sum of the steps, the samples and the classes.
 _LARGEST_SMALL_CTC = 450
 #: How layer norm's backward divides its work.
 _WARP, _MOST_ROWS_IN_ONE_PASS, _MOST_BLOCKS = 32, 64 * 1024, 32 * 1024
+_MOST_CUDNN_ELEMENTS = 2**31 - 2
 
 
 def _dropout(proceed: Redispatch, tensor: Tensor, probability: float, is_training: bool) -> Any:
@@ -106,11 +109,47 @@ def _layer_norm_backward(hardware: Hardware, result: Any, args: dict[str, Any]) 
     return int(copies + sums * accumulator_size(args["input"].dtype))
 
 
+# Kernels that first copy an operand which is not dense in the layout that they work in
+
+
+def _laid_out_as(leader: str, *others: str) -> ScratchRule:
+    """A scratch rule for a kernel that works channels-last if ``leader`` is."""
+
+    def scratch(result: Any, args: dict[str, Any]) -> int:
+        return copied_bytes(
+            working_format(args[leader]), *(args[name] for name in (leader, *others))
+        )
+
+    return scratch
+
+
+def _batch_norm(proceed: Redispatch, images: Tensor, weight: Any, bias: Any, *args: Any) -> Any:
+    """cuDNN is given a dense copy, so that is what backward keeps and the output's layout."""
+    is_cudnn_enabled = args[-1]
+    if (
+        is_cudnn_enabled
+        and not images.is_contiguous()
+        and images.dim() >= 3
+        and images.numel() <= _MOST_CUDNN_ELEMENTS
+        and images.dtype != torch.bfloat16
+        and weight is not None
+        and bias is not None
+        and weight.dtype in (torch.float32, torch.float64)
+    ):
+        images = images.contiguous(memory_format=working_format(images))
+    return proceed(images, weight, bias, *args)
+
+
+def _batch_norm_backward(result: Any, args: dict[str, Any]) -> int:
+    return copied_bytes(working_format(args["input"]), args["grad_out"])
+
+
 INTERCEPTORS: Rules = {
     "dropout": _dropout,
     "softmax.int": functools.partial(_softmax, private_op("_softmax.default")),
     "log_softmax.int": functools.partial(_softmax, private_op("_log_softmax.default")),
     "rms_norm": _rms_norm,
+    "batch_norm": _batch_norm,
 }
 _SCRATCH: Rules = {
     "_softmax_backward_data": _softmax_backward,
@@ -122,6 +161,20 @@ _SCRATCH: Rules = {
     "masked_scatter_backward": _masked_scatter_backward,
     "_pdist_backward": _distances_backward,
     **dict.fromkeys(("_ctc_loss_backward", "_ctc_loss_backward.Tensor"), _ctc_backward),
+    "native_batch_norm_backward": _batch_norm_backward,
+    "native_group_norm": made_contiguous("input"),
+    "native_group_norm_backward": made_contiguous("input", "grad_out"),
+    "nll_loss2d_forward": made_contiguous("self", "target"),
+    "nll_loss2d_backward": made_contiguous("target"),
+    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d"), _laid_out_as("self")),
+    **dict.fromkeys(
+        ("max_pool2d_with_indices_backward", "avg_pool2d_backward"),
+        _laid_out_as("self", "grad_output"),
+    ),
+    **dict.fromkeys(
+        ("upsample_bilinear2d_backward", "upsample_nearest2d_backward"),
+        _laid_out_as("grad_output"),
+    ),
 }
 
 

@@ -15,10 +15,9 @@ from nbsize.introspect.tensors import logical_bytes
 from nbsize.tracer.kernels import set_operations
 from nbsize.tracer.kernels.cuda.features import accumulator_size
 from nbsize.tracer.kernels.rules import Rules
-from nbsize.tracer.kernels.set_operations import dense_rows
+from nbsize.tracer.kernels.set_operations import INDEX_BYTES, dense_rows
 from nbsize.tracer.kernels.strides import made_contiguous
 
-_INDEX = torch.int64.itemsize
 #: The indices and their positions, each as given, as sorted and in cub's buffer.
 _ARRAYS_TO_SORT_INDICES = 6
 _LONGEST_SORTED_IN_PLACE = 4096
@@ -33,12 +32,12 @@ def _sort(result: Any, args: dict[str, Any]) -> int:
     length, count, size = values.shape[dim], values.numel(), values.itemsize
     if count == length or length >= 1_000_000:
         # One row at a time.
-        held = length * (2 * _INDEX + size)
+        held = length * (2 * INDEX_BYTES + size)
     elif count // length < 128:
         # All rows as one, and then again by row.
-        held = count * (3 * _INDEX + 2 * size)
+        held = count * (3 * INDEX_BYTES + 2 * size)
     else:
-        held = count * (2 * _INDEX + size)
+        held = count * (2 * INDEX_BYTES + size)
     if not values.movedim(dim, -1).is_contiguous():
         held += logical_bytes(values)
     if result[0].stride(dim) != 1:
@@ -49,22 +48,24 @@ def _sort(result: Any, args: dict[str, Any]) -> int:
 def _sorted_whole(result: Any, args: dict[str, Any]) -> int:
     """The median of a whole tensor is read from its sorted values."""
     values = args["self"]
-    return int(dense_rows(args) + values.numel() * (2 * values.itemsize + 3 * _INDEX))
+    return int(dense_rows(args) + values.numel() * (2 * values.itemsize + 3 * INDEX_BYTES))
 
 
 def _unique(is_sorted: bool, result: tuple[Tensor, ...], args: dict[str, Any]) -> int:
     values, has_inverse = args["self"], args["return_inverse"]
     if args.get("dim") is not None:
         # It sorts and compares the slices' positions, and selects the slices only at the end.
-        return int(dense_rows(args) + _ARRAYS_TO_SORT_INDICES * _INDEX * values.shape[args["dim"]])
-    results = values.itemsize + _INDEX * (has_inverse + bool(args.get("return_counts")))
+        return int(
+            dense_rows(args) + _ARRAYS_TO_SORT_INDICES * INDEX_BYTES * values.shape[args["dim"]]
+        )
+    results = values.itemsize + INDEX_BYTES * (has_inverse + bool(args.get("return_counts")))
     # The sorted values and their positions. For the inverse, also the number of each one's run.
-    each = results + is_sorted * values.itemsize + has_inverse * _INDEX * (1 + is_sorted)
+    each = results + is_sorted * values.itemsize + has_inverse * INDEX_BYTES * (1 + is_sorted)
     return int(dense_rows(args) + max(each * values.numel() - logical_bytes(*result), 0))
 
 
 def _membership(result: Tensor, args: dict[str, Any]) -> int:
-    return set_operations.membership(2 * _INDEX + args["elements"].itemsize, args)
+    return set_operations.membership(2 * INDEX_BYTES + args["elements"].itemsize, args)
 
 
 def _draws(result: Tensor, args: dict[str, Any]) -> int:
@@ -81,7 +82,7 @@ def _embedding_backward(result: Tensor, args: dict[str, Any]) -> int:
     rows, width = result.shape
     partial_sums = ids // _IDS_PER_PARTIAL_SUM + min(ids, rows)
     sums = partial_sums * width * accumulator_size(result.dtype)
-    return int(held + sums + _ARRAYS_TO_SORT_INDICES * _INDEX * ids)
+    return int(held + sums + _ARRAYS_TO_SORT_INDICES * INDEX_BYTES * ids)
 
 
 def _index_put(result: Any, args: dict[str, Any]) -> int:
@@ -103,7 +104,7 @@ def _index_put(result: Any, args: dict[str, Any]) -> int:
         return 0
     # How many places a mask selects is known only from the values that go there.
     count = max(math.prod(torch.broadcast_shapes(*shapes)), values.numel() // each)
-    held = _ARRAYS_TO_SORT_INDICES * _INDEX * count
+    held = _ARRAYS_TO_SORT_INDICES * INDEX_BYTES * count
     if values.numel() < count * each or not values.is_contiguous():
         held += count * each * values.itemsize
     are_apart = indexed[-1] - indexed[0] >= len(indexed)

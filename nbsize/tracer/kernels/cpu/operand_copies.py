@@ -1,15 +1,21 @@
-"""CPU kernels that loop over dense memory, and so copy an operand that lies otherwise.
+"""CPU kernels that copy an operand because of its layout or its dtype.
 
-Some have a loop for channels-last too. A result in another layout than the loop's is computed in
-a copy.
+A kernel that loops over dense memory copies an operand with other strides. Some have a loop for
+channels-last too, and a result in another layout than the loop's is computed in a copy.
+
+A CPU kernel also computes in one dtype, so it converts an operand of another whole. CUDA's kernels
+mostly convert as they read.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbsize.introspect.tensors import logical_bytes
+from nbsize.introspect.tensors import HALF, logical_bytes
+from nbsize.tracer.kernels import common
 from nbsize.tracer.kernels.rules import Rules
 from nbsize.tracer.kernels.strides import (
     ScratchRule,
@@ -24,6 +30,11 @@ from nbsize.tracer.kernels.strides import (
 
 #: Up to this height plus width, resizing takes its channels-last loop whatever the input's layout.
 _SMALL_IMAGE = 128
+_NOT_COMPUTED_WITH = ("condition", "mask", "out")
+_MEAN = 1
+
+
+# Operands of another layout
 
 
 def _in_ranks(patterns: str, ranks: str = "123") -> list[str]:
@@ -82,8 +93,7 @@ def _median(result: Any, args: dict[str, Any]) -> int:
 def _searched(*names: str) -> ScratchRule:
     def scratch(result: Tensor, args: dict[str, Any]) -> int:
         operands = [args[name] for name in names]
-        dtype = torch.result_type(*operands)
-        converted = sum(item.numel() * dtype.itemsize for item in operands if item.dtype != dtype)
+        converted = _converted_bytes(torch.result_type(*operands), *operands)
         return copied_bytes(torch.contiguous_format, *operands) + converted
 
     return scratch
@@ -102,20 +112,106 @@ def _fft_to_real(result: Tensor, args: dict[str, Any]) -> int:
     return 2 * logical_bytes(args["self"]) if len(args["dim"]) > 1 else _fft(result, args)
 
 
+def is_onednn_on() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
 def _gelu_backward(result: Tensor, args: dict[str, Any]) -> int:
     """oneDNN, which takes the exact form on a dense input, has its own gradient copied back."""
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    is_taken = is_on and args["approximate"] == "none" and args["self"].is_contiguous()
+    is_taken = is_onednn_on() and args["approximate"] == "none" and args["self"].is_contiguous()
     if not is_taken or result.dtype != torch.float32:
         return 0
     return _contiguous_gradients(result, args)
+
+
+# Operands of another dtype
+
+
+def _converted_bytes(dtype: torch.dtype, *tensors: Tensor) -> int:
+    return sum(item.numel() * dtype.itemsize for item in tensors if item.dtype != dtype)
+
+
+def promoted_operands(result: Any, args: dict[str, Any]) -> int:
+    """For any elementwise op. A result of a narrower dtype is first computed in the common one."""
+    result = first_result(result)
+    operands = [
+        item
+        for name, item in args.items()
+        if isinstance(item, Tensor) and name not in _NOT_COMPUTED_WITH
+    ]
+    results = [] if result.dtype == torch.bool else [result]
+    dtypes = {item.dtype for item in operands if item.dim()} | {item.dtype for item in results}
+    if not dtypes:
+        return 0
+    return _converted_bytes(functools.reduce(torch.promote_types, dtypes), *operands, *results)
+
+
+def summed_in_float32(summands: Tensor, dims: Sequence[int] | None) -> bool:
+    """Half precision is summed without a copy only where one stride steps through all the terms."""
+    every = range(summands.dim())
+    return summands.dtype in HALF and not merge_into_one(summands, every and (dims or every))
+
+
+def _sum(result: Tensor, args: dict[str, Any]) -> int:
+    summands = args["self"]
+    if result.dtype in HALF and summed_in_float32(summands, args.get("dim")):
+        return _converted_bytes(torch.float32, summands, result)
+    return _converted_bytes(result.dtype, summands)
+
+
+def _mean(result: Tensor, args: dict[str, Any]) -> int:
+    return _converted_bytes(torch.promote_types(result.dtype, torch.float32), args["self"], result)
+
+
+def _norm(result: Tensor, args: dict[str, Any]) -> int:
+    return _converted_bytes(args["dtype"] or args["self"].dtype, args["self"])
+
+
+def _as_result(result: Tensor, args: dict[str, Any]) -> int:
+    return _converted_bytes(result.dtype, args["self"])
+
+
+def _joined(result: Tensor, args: dict[str, Any]) -> int:
+    """A piece of another dtype passes through a copy, one at a time."""
+    others = [piece for piece in args["tensors"] if piece.dtype != result.dtype]
+    return max(map(logical_bytes, others), default=0)
+
+
+def _averaged_terms(result: Tensor, args: dict[str, Any]) -> int:
+    """A loss takes the mean of its terms, which in half precision makes a float32 copy of them."""
+    is_widened = args["reduction"] == _MEAN and result.dtype in HALF
+    return 4 * args["self"].numel() if is_widened else 0
+
+
+def _pointwise_loss(result: Tensor, args: dict[str, Any]) -> int:
+    """With a reduction, the operands are prepared twice."""
+    converted = _converted_bytes(result.dtype, args["self"], args["target"])
+    if result.dim():
+        return converted
+    return 2 * converted + common.loss_terms(result, args) + _averaged_terms(result, args)
+
+
+def _scattered(result: Tensor, args: dict[str, Any]) -> int:
+    """Half precision goes through a float32 copy of the result, unless whole rows are moved."""
+    index = args["index"]
+    moves_rows = args["dim"] == 0 and index.dim() > 1 and not any(index.stride()[1:])
+    source = args.get("src", args["self"])
+    is_fast = moves_rows and result.is_contiguous() and source.is_contiguous()
+    return 2 * logical_bytes(result) if result.dtype in HALF and not is_fast else 0
+
+
+def _index_add(result: Tensor, args: dict[str, Any]) -> int:
+    """Along the first or the last dimension it is a scatter."""
+    dim, source = args["dim"] % max(result.dim(), 1), args["source"]
+    is_scatter = result.dim() > 1 and dim in (0, result.dim() - 1) and args["alpha"] == 1
+    is_fast = dim == 0 and result.is_contiguous() and source.is_contiguous()
+    return 2 * logical_bytes(result) if result.dtype in HALF and is_scatter and not is_fast else 0
 
 
 _PADDING = "reflection_pad{}d replication_pad{}d"
 _PADDING_BACKWARD = "reflection_pad{}d_backward replication_pad{}d_backward"
 _NEAREST_BACKWARD = "upsample_nearest{}d_backward _upsample_nearest_exact{}d_backward"
 _SHUFFLES = ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
-
 #: Their meta kernels give the layouts that CUDA's results have.
 KERNELS: Rules = {
     **dict.fromkeys(
@@ -188,4 +284,20 @@ SCRATCH: Rules = {
     **dict.fromkeys(("_fft_r2c", "_fft_c2c"), _fft),
     "_fft_c2r": _fft_to_real,
     "gelu_backward": _gelu_backward,
+    **dict.fromkeys(("sum", "sum.dim_IntList"), _sum),
+    "mean.*": _mean,
+    "linalg_vector_norm": _norm,
+    **dict.fromkeys(("nansum", "prod.*", "any.*", "all.*"), _as_result),
+    **dict.fromkeys(("cat", "stack"), _joined),
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _pointwise_loss),
+    "binary_cross_entropy": _averaged_terms,
+    # These are elementwise, but torch does not tag them so.
+    **dict.fromkeys(
+        ("mse_loss_backward", "smooth_l1_loss_backward", "floor_divide", "rsub.Tensor"),
+        promoted_operands,
+    ),
+    **dict.fromkeys(
+        ("gather", "scatter.*", "scatter_.*", "scatter_add", "scatter_add_"), _scattered
+    ),
+    **dict.fromkeys(("index_add", "index_add_"), _index_add),
 }

@@ -1,8 +1,8 @@
-"""oneDNN's float32 convolutions with AVX2.
+"""oneDNN's convolutions. The base class is for float32 with AVX2, and the others say what differs.
 
 A convolution is three computations: its result, its input's gradient and its weight's. For each,
 oneDNN has a direct kernel on copies whose channels are in blocks of eight, and where that does not
-apply it unfolds the operands as they lie. A transposed convolution is the same three, with input
+apply it unfolds the operands without a copy. A transposed convolution is the same three, with input
 and result exchanged. ``ONEDNN_VERBOSE=1`` shows which kernel ran.
 """
 
@@ -36,7 +36,7 @@ class Avx2Convolution:
 
     #: How many channels make a block.
     lanes: ClassVar[int] = 8
-    #: With this many channels the source is an image, which the weight's kernel reads as it lies.
+    #: With this many channels the source is an image, which the weight's kernel does not copy.
     colours: ClassVar[tuple[int, ...]] = (3,)
 
     source: Tensor
@@ -125,7 +125,7 @@ class Avx2Convolution:
         )
 
     def unforeseen_bytes(self, *, in_backward: bool) -> int:
-        """What another choice of kernel than the rules' may add, by a sweep of random shapes.
+        """What oneDNN may add if it chooses another kernel, as seen in a sweep of random shapes.
 
         That is a float32 copy of the larger operand and some of the weight, and for each thread a
         padded or unfolded sample. In backward, threads also sum the weight's gradient apart.
@@ -144,7 +144,7 @@ class Avx2Convolution:
         return torch.get_num_threads() * _THREAD_BUFFER_BYTES
 
     def for_weight_in_channels_last(self) -> int:
-        """Such operands are read as they lie, and the direct kernel pads each group's channels."""
+        """Such operands are not copied, and the direct kernel pads each group's channels."""
         if self._never_direct_for_weight() or self.weight.shape[-1] > _WIDEST_DIRECT_FILTER:
             return self._unfolding_for_weight()
         if self.is_depthwise() and self._is_direct_for_weight():
@@ -235,3 +235,87 @@ class Avx2Convolution:
 
     def _threads(self) -> int:
         return min(torch.get_num_threads(), len(self.source) * self.groups)
+
+
+class Avx512Convolution(Avx2Convolution):
+    """AVX-512 in float32. Groups that do not fill a block have narrower kernels."""
+
+    lanes = 16
+    colours = (1, 2, 3)
+
+    def to_weight(self) -> int:
+        """A source that is neither an image nor a whole block is left to the kernel for AVX2."""
+        is_narrow = self.groups == 1 and max(self.colours) < self.source.shape[1] < self.lanes
+        if is_narrow and self.weight.dtype == torch.float32 and not self._is_pointwise():
+            return Avx2Convolution(**vars(self)).to_weight()
+        return super().to_weight()
+
+    def _is_direct_forward(self) -> bool:
+        if self.is_depthwise():
+            return super()._is_direct_forward()
+        return self._fills_blocks() and not self._pads_past_the_filter()
+
+    def _is_direct_for_weight(self) -> bool:
+        fills_blocks = self.is_depthwise() or self._has_groups_of(Avx2Convolution.lanes)
+        return fills_blocks and super()._is_direct_for_weight()
+
+    def _never_direct_for_weight(self) -> bool:
+        return max(self.dilation) > 1 and (max(self.stride) > 1 or self.is_depthwise())
+
+    def _fills_blocks(self) -> bool:
+        return self._has_groups_of(4)
+
+
+class Bfloat16Convolution(Avx512Convolution):
+    """The weight's gradient is summed in float32, from transposed copies of a sample."""
+
+    def to_weight(self) -> int:
+        takes_buffers = self._is_direct_for_weight() and not self.is_depthwise()
+        return super().to_weight() + (self._weight_buffers() if takes_buffers else 0)
+
+    def for_weight_in_channels_last(self) -> int:
+        if self.is_depthwise() and self._is_direct_for_weight():
+            return 0
+        return self._weight_with_padded_groups() + self._weight_buffers()
+
+    def _weight_buffers(self) -> int:
+        samples = self._padded_sample(self.source) + self._padded_sample(self.target)
+        return 2 * self._weight_with_padded_groups() + samples
+
+    def _padded_sample(self, images: Tensor) -> int:
+        in_a_group = images.shape[1] // self.groups
+        return self.groups * round_up(in_a_group, self.lanes) * logical_bytes(images[0, 0])
+
+
+class AmxConvolution(Bfloat16Convolution):
+    """bfloat16 in channels-last kernels, whose result is copied twice into another layout."""
+
+    def to_target(self) -> int:
+        return self._computed_from(self.source, logical_bytes(self.target))
+
+    def to_source(self, adds_bias: bool = False) -> int:
+        return self._computed_from(self.target, logical_bytes(self.source))
+
+    def to_weight(self) -> int:
+        return logical_bytes(self.source, self.target) + self.for_weight_in_channels_last()
+
+    def _computed_from(self, operand: Tensor, result: int) -> int:
+        operands = logical_bytes(operand, self.weight) + self._thread_buffers(operand)
+        return result + max(operands, 2 * result)
+
+    def _thread_buffers(self, operand: Tensor) -> int:
+        """A thread pads a copy of the sample that it reads."""
+        return 0 if self._is_pointwise() else self._threads() * self._padded_sample(operand)
+
+
+class Float16Convolution(AmxConvolution):
+    """Channels-last too, but the weight's gradient has only a plain kernel, without buffers."""
+
+    def to_weight(self) -> int:
+        return 3 * logical_bytes(self.weight)
+
+    def for_weight_in_channels_last(self) -> int:
+        return 0
+
+    def _thread_buffers(self, operand: Tensor) -> int:
+        return 0
