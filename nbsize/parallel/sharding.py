@@ -10,8 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from nbsize.introspect import distributed_internals, torch_internals
 from nbsize.options.declared import Options
-from nbsize.readers.repetition import outermost, repeated_blocks
-from nbsize.readers.tree import Node, layer_tree
+from nbsize.readers.tree import Node, layer_tree, outermost, repeated_blocks
 from nbsize.records.schema import counted_kinds
 
 
@@ -42,7 +41,7 @@ def shard(model: nn.Module, mesh: Any, options: Options) -> list[str]:
 
 
 def units_of(model: nn.Module, nodes: list[Node]) -> list[Node]:
-    """FSDP needs each weight in one unit, so a block that shares a weight stays in the root unit."""
+    """FSDP needs each weight in one unit, so a block that shares one stays with the root."""
     blocks = outermost(nodes, repeated_blocks(nodes))
     holders: dict[int, set[str | None]] = defaultdict(set)
     names = {block.name for block in blocks}

@@ -10,7 +10,7 @@ from torch import nn
 import nbsize
 from nbsize.options.declared import parse_options
 from nbsize.run.session import Session
-from nbsize.tracer.mixed_precision import MAY_BE_ON
+from nbsize.tracer.cuda.mixed_precision import MAY_BE_ON
 from tests.awkward_models import Net
 from tests.support import cell, notes_of
 

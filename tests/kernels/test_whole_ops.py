@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import nbsize
 from nbsize.options.declared import parse_options
 from nbsize.run.session import Session
-from nbsize.tracer.distinct_values import ALL_DISTINCT
+from nbsize.tracer.handlers import ALL_DISTINCT
 from nbsize.tracer.kernels import rules_for
 from nbsize.tracer.kernels.audited import is_covered
 from nbsize.tracer.kernels.cpu import cpu_rules
