@@ -80,6 +80,11 @@ def real_peak(code, build=decoder):
     return loop_peak(prepare, steps=2)
 
 
+@pytest.fixture(scope="module")
+def peak_without_advice():
+    return real_peak("")
+
+
 def predicted_peak(model, options):
     frame = nbsize.frame(model, ids(), mode="train", **options)
     return frame["train_peak_bytes"].sum(skipna=False)
@@ -100,13 +105,13 @@ def predicted_peak(model, options):
         ("length", 8),
     ],
 )
-def test_the_code_takes_the_memory_that_the_options_say(kinds, level):
+def test_the_code_takes_the_memory_that_the_options_say(kinds, level, peak_without_advice):
     if "lora" in kinds:
         pytest.importorskip("peft")
     options, code = advised(decoder(), kinds, ids(), level=level)
     real = real_peak(code)
     assert predicted_peak(decoder(), options) == pytest.approx(real, rel=0.03)
-    assert real < real_peak("")
+    assert real < peak_without_advice
 
 
 @pytest.mark.parametrize("kinds", ["batch", "loss", "checkpointing"])

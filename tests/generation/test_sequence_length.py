@@ -67,7 +67,7 @@ def test_the_limit_in_a_models_config(options, limit):
 def test_a_limit_that_shows_only_by_failing():
     model = Net(lambda m, x: x + m.positions[: x.shape[1]], positions=nn.Parameter(torch.ones(77)))
     with pytest.warns(nbsize.AssumptionWarning, match="limit of 77 .* fails on"):
-        assert nbsize.max_sequence_length(model, torch.rand(2, 10), memory="1GiB") == 77
+        assert nbsize.max_sequence_length(model, torch.rand(2, 10), memory="8KiB") == 77
 
 
 def test_nothing_fits():
@@ -96,7 +96,7 @@ def test_the_lengths_of_a_packed_batch_grow_with_it():
 
 def test_a_dimension_that_is_no_length():
     with pytest.raises(nbsize.TraceError, match="only while dimension 1 is 8"):
-        nbsize.max_sequence_length(nn.Conv1d(8, 4, 3), torch.rand(2, 8, 100), memory="1GiB")
+        nbsize.max_sequence_length(nn.Conv1d(8, 4, 3), torch.rand(2, 8, 100), memory="128KiB")
 
 
 def test_a_vision_language_model_keeps_its_image():

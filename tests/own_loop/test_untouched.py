@@ -236,8 +236,14 @@ def interrupt_at(call_number):
     calls = iter(range(call_number, -1, -1))
 
     def count(frame, event, arg):
-        if event == "call" and next(calls, None) == 0:
+        if event != "call":
+            return
+        left = next(calls, None)
+        if left == 0:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        elif left is None:
+            # The signal has been sent, and cleaning up is many times slower under a profiler.
+            sys.setprofile(None)
 
     return count
 
