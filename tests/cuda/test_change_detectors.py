@@ -72,7 +72,7 @@ def test_cudnns_reserve_space_is_what_its_estimate_was_fitted_to(cell_type, rese
     frame = on_cuda(cell_type(123, 320, 4, device="meta"), input_size=(1000, 25, 123), loss="sum")
     output, states = 1000 * 25 * 320 * 4, 4 * 25 * 320 * 4 * (1 + (cell_type is nn.LSTM))
     assert cell(frame, "(model)", "saved_bytes") == reserve + output + states
-    assert "reserve space is an estimate" in notes_of(frame)["assumptions"]
+    assert "recurrent layers is an estimate" in notes_of(frame)["assumptions"]
 
 
 def test_a_cublas_workspace_for_each_thread_that_multiplies():
