@@ -10,6 +10,7 @@ import. Other blocks are not run.
 
 import contextlib
 import doctest
+import importlib.util
 import re
 import sys
 import tempfile
@@ -74,15 +75,17 @@ def run(page, runner):
 def pages():
     yield pytest.param(ROOT / "README.md", id="README.md")
     for page in sorted(ROOT.glob("docs/**/*.md")):
-        if "\n>>> import " in page.read_text():
+        if "\n>>> " in page.read_text():
             yield pytest.param(page, id=page.relative_to(ROOT).as_posix(), marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("page", list(pages()))
 def test_a_page_shows_real_output(page):
-    for library in re.findall(r"^>>> (?:import|from) (\w+)", page.read_text(), re.MULTILINE):
-        if f"# {library}.py\n" not in page.read_text():
-            pytest.importorskip(library)
+    text = page.read_text()
+    for library in re.findall(r"^>>> (?:import|from) (\w+)", text, re.MULTILINE):
+        # It is not imported here, since a page may have to configure it first.
+        if f"# {library}.py\n" not in text and not importlib.util.find_spec(library):
+            pytest.skip(f"{library} is not installed")
     result = run(page, doctest.DocTestRunner(optionflags=FLAGS, verbose=False))
     assert result.attempted
     assert not result.failed, f"To update it: python -m tests.test_docs {page.relative_to(ROOT)}"
