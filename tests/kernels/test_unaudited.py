@@ -85,6 +85,7 @@ def test_an_op_on_the_host_adds_nothing_to_a_gpu():
     assert could_add(model, torch.rand(256, 16), device="cuda") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ResNet-18, bf16-mixed", "ViT-Ti/16 (timm)", "BERT", "Llama"])
 def test_ordinary_models_get_no_note(name):
     try:
@@ -98,6 +99,7 @@ def test_ordinary_models_get_no_note(name):
         assert [note for note in notes if "has not been audited" in note] == []
 
 
+@pytest.mark.slow
 def test_the_allowance_would_have_covered_every_audited_kernel():
     """So it is a fair bound for a kernel that is not. Convolutions unfold, and can take more."""
     cases = [case for name, case in CASES.items() if name not in CONVOLUTIONS | RECURRENT]

@@ -211,6 +211,7 @@ def test_on_a_gpu_the_encoder_holds_only_the_real_tokens():
     assert long - short == 8 * 64 * (3 * 64 + 2048) * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_op_of_torchs_optimizers_is_audited(device):
     unaudited = set()

@@ -17,6 +17,10 @@ class Kind(NamedTuple):
     styles: dict | None
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def llama(**settings):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 480}

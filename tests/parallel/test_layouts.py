@@ -1,5 +1,6 @@
 """``parallel=`` against the same layout on real memory, and against hand arithmetic."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from torch import nn
 import nbsize
 from tests.benchmarks.parallel import LAYOUTS, predicted
 from tests.parallel import real_job
-from tests.parallel.models import KINDS, ViT, images, llama, plan_of, tokens
+from tests.parallel.models import KINDS, ViT, images, llama, plan_of, slow, tokens
 from tests.plain_loop import loop_peak
 from tests.support import cell, untouched
 
@@ -20,8 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 
 MIB = 2**20
 VIT = KINDS["vit"]
+QUICK = ("ddp=3", "zero1=2", "zero2=2", "fsdp=8", "tp=2")
 #: Every layout once, with each kind of model in turn. The benchmark has all the pairs.
-PAIRS = [(list(KINDS)[index % len(KINDS)], layout) for index, layout in enumerate(LAYOUTS)]
+PAIRS = [
+    pytest.param(kind, layout, marks=() if layout in QUICK else pytest.mark.slow)
+    for kind, layout in zip(itertools.cycle(KINDS), LAYOUTS)
+]
 
 
 def close_to(peak):
@@ -45,7 +50,7 @@ def test_training_matches_real_memory(kind, layout):
     )
 
 
-@pytest.mark.parametrize("layout", ["fsdp=3", "zero2=2", "tp=2"])
+@pytest.mark.parametrize("layout", ["fsdp=3", *slow("zero2=2", "tp=2")])
 def test_inference_matches_real_memory(layout):
     real = real_job.inference_peak(KINDS["decoder"], layout)
     assert predicted(KINDS["decoder"], layout, "inference_peak_bytes") == close_to(real)
@@ -55,15 +60,28 @@ def test_inference_matches_real_memory(layout):
     ("layout", "options", "settings"),
     [
         ("fsdp=2", {"precision": "bf16-mixed"}, {"mixed": True}),
-        ("fsdp=3", {"checkpointing": ["Block"]}, {"checkpointed": True}),
-        ("fsdp=2", {"accumulation_steps": 2}, {"batches": 2}),
-        (
+        pytest.param(
+            "fsdp=3", {"checkpointing": ["Block"]}, {"checkpointed": True}, marks=pytest.mark.slow
+        ),
+        pytest.param("fsdp=2", {"accumulation_steps": 2}, {"batches": 2}, marks=pytest.mark.slow),
+        pytest.param(
             "ddp=2",
             {"accumulation_steps": 2, "checkpointing": True},
             {"batches": 2, "checkpointed": True},
+            marks=pytest.mark.slow,
         ),
-        ("tp=2", {"optimizer": lambda p: torch.optim.AdamW(p, foreach=True)}, {"foreach": True}),
-        ("zero1=3", {"optimizer": lambda p: torch.optim.AdamW(p, foreach=True)}, {"foreach": True}),
+        pytest.param(
+            "tp=2",
+            {"optimizer": lambda p: torch.optim.AdamW(p, foreach=True)},
+            {"foreach": True},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "zero1=3",
+            {"optimizer": lambda p: torch.optim.AdamW(p, foreach=True)},
+            {"foreach": True},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_with_other_options(layout, options, settings):
@@ -71,6 +89,7 @@ def test_with_other_options(layout, options, settings):
     assert predicted(VIT, layout, **options) == close_to(real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp=2", "ddp=2"])
 def test_lora(layout):
     peft = pytest.importorskip("peft")
@@ -83,6 +102,7 @@ def test_lora(layout):
     assert predicted(KINDS["decoder"], layout, lora=8) == close_to(real)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="its FSDP2 refuses integer weights")
 def test_qlora_shards_packed_weights_and_keeps_their_scales():
     pytest.importorskip("bitsandbytes")
@@ -108,7 +128,7 @@ def test_tensor_parallel_splits_adapters_as_peft_does():
     assert cell(frame, f"{attention}.o_proj.base_layer", "weight_bytes") == 192 * 192 * 4 // 2
 
 
-@pytest.mark.parametrize("layout", ["fsdp=2", "zero1=2"])
+@pytest.mark.parametrize("layout", ["fsdp=2", *slow("zero1=2")])
 def test_own_step_with_its_optimizer_built_beforehand(layout):
     def step_with(optimizer):
         def step(model, x):
@@ -229,6 +249,7 @@ def test_nccl_is_allowed_for_each_communicator():
     assert "nccl_bytes" not in of_stack(parallel="fsdp=1", device="T4")
 
 
+@pytest.mark.slow
 def test_max_batch_size_is_one_ranks_and_agrees_with_the_frame():
     options = {"parallel": "fsdp=4", "device": "T4", "loss": "mse"}
     batch = nbsize.max_batch_size(stack(), input_size=(1, 512), memory="2GiB", **options)
@@ -248,6 +269,7 @@ def test_a_sweep_compares_layouts_and_keeps_one_that_cannot_work():
     assert "24 attention heads" in table["reason"][2]
 
 
+@pytest.mark.slow
 def test_measure_runs_the_layout_on_real_memory():
     table = nbsize.measure(ViT(), images()["x"], parallel="fsdp=2")
     real = real_job.fullest_train_peak(VIT, "fsdp=2")
@@ -299,7 +321,7 @@ def test_a_dict_of_styles_is_a_plan():
         ({"parallel": "pp=2"}, "Pipeline parallelism is not modelled"),
         ({"parallel": "fsdp=0"}, "at least 1 rank"),
         ({"parallel": "fsdp=2,zero3=2"}, "gives fsdp twice"),
-        ({"parallel": "zero1=2,tp=2"}, "plain replicas only"),
+        ({"parallel": "zero1=2,tp=2"}, "ZeroRedundancyOptimizer"),
         ({"parallel": "tp=2"}, "no plan for tensor parallelism"),
         ({"parallel": "tp=2", "tp_plan": lambda model, mesh: model.absent}, "absent"),
         ({"parallel": "tp=2", "tp_plan": {"*.upp": None}}, "'\\*.upp', which matches no layer"),

@@ -12,7 +12,7 @@ from torch.distributed import _functional_collectives as functional
 
 import nbsize
 from tests.parallel import real_job
-from tests.parallel.models import KINDS, ViT, images
+from tests.parallel.models import KINDS, ViT, images, slow
 from tests.plain_loop import loop_peak
 from tests.support import cell
 
@@ -29,8 +29,8 @@ def local_values(model):
     return [getattr(item, "_local_tensor", item).detach().clone() for item in model.parameters()]
 
 
-@pytest.mark.parametrize("has_trained", [False, True])
-@pytest.mark.parametrize("layout", ["ddp=4", "zero1=4", "fsdp=3", "tp=2", "zero2=2,tp=2"])
+@pytest.mark.parametrize("has_trained", [*slow(False), True])
+@pytest.mark.parametrize("layout", ["ddp=4", "fsdp=3", "tp=2", *slow("zero1=4", "zero2=2,tp=2")])
 def test_a_wrapped_model_is_sized_as_it_is(layout, has_trained):
     size = 4 if "," in layout else int(layout[-1])
     with real_job.fake_job(size, rank=size - 1):
@@ -56,7 +56,7 @@ def test_a_wrapped_model_is_sized_as_it_is(layout, has_trained):
 
 
 @pytest.mark.parametrize(
-    "setting", ["gradient_as_bucket_view", "find_unused_parameters", "static_graph"]
+    "setting", ["gradient_as_bucket_view", *slow("find_unused_parameters", "static_graph")]
 )
 def test_the_settings_of_ddp_are_kept(setting):
     def prepare():
@@ -69,6 +69,7 @@ def test_the_settings_of_ddp_are_kept(setting):
         assert peak_of(frame) == pytest.approx(loop_peak(prepare), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_settings_of_fsdp_are_kept_and_outlive_their_job():
     with real_job.fake_job(2):
         model = real_job.spread(ViT(), VIT, "fsdp=2", mixed=True, checkpointed=True)
@@ -136,7 +137,7 @@ def test_the_job_is_as_it_was_even_to_another_thread_meanwhile():
     assert cell(frame, "(model)", "output_shape") == f"(8, {3 * 8})"
 
 
-@pytest.mark.parametrize("failure", [None, ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize("failure", [*slow(None, KeyboardInterrupt), ZeroDivisionError])
 def test_no_group_is_left_behind(failure):
     names = []
 

@@ -189,7 +189,10 @@ class Avx2Convolution:
     def _never_direct_for_weight(self) -> bool:
         channels = self.source.shape[1]
         is_narrow_volume = self.source.dim() == 5 and channels != 3 and channels % self.lanes != 0
-        return is_narrow_volume or max(self.dilation) > 1
+        # Only the height and the depth count, as in ResNet's last stage on 64 x 64 images.
+        sides = zip(self.source.shape[2:-1], self.weight.shape[2:-1], strict=True)
+        is_lower_than_filter = any(side < size for side, size in sides)
+        return is_narrow_volume or is_lower_than_filter or max(self.dilation) > 1
 
     def is_depthwise(self) -> bool:
         """The depthwise kernels do not take volumes."""
