@@ -162,6 +162,7 @@ def test_the_explorer(model):
     assert bare_signature(type(explorer)) == "frame, tensors, **settings"
 
 
+@pytest.mark.slow
 def test_the_explorers_class_needs_no_import_of_its_own():
     script = "import nbsize; print(nbsize.widget.Explorer.__name__)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Explorer\n"

@@ -88,6 +88,7 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["together", "apart"])
+@pytest.mark.slow
 def test_the_chunks_of_two_ranks_make_whole_tensors(two_ranks, name):
     frame = nbsize.frame(two_ranks / name)
     assert frame["params"].tolist() == [0, 35, 8]
@@ -95,6 +96,7 @@ def test_the_chunks_of_two_ranks_make_whole_tensors(two_ranks, name):
     assert frame["optimizer_bytes"].tolist() == [0, 8 * 35 + 8, 8 * 8 + 8]
 
 
+@pytest.mark.slow
 def test_a_rank_whose_metadata_is_missing(two_ranks, tmp_path):
     shutil.copytree(two_ranks / "apart", tmp_path / "copy", ignore=shutil.ignore_patterns("__1.*"))
     with pytest.raises(ValueError, match="16 of the 28 elements"):
@@ -102,6 +104,7 @@ def test_a_rank_whose_metadata_is_missing(two_ranks, tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["rank0.pt", "hub/**/shard-00001-*"])
+@pytest.mark.slow
 def test_one_ranks_own_file_says_so(two_ranks, pattern):
     frame = nbsize.frame(next(two_ranks.glob(pattern)))
     assert frame["params"].tolist() == [0, 4 * 4 + 4, 8]

@@ -91,6 +91,7 @@ FILES = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The cap on memory is Linux's.")
+@pytest.mark.slow
 def test_files_are_refused_under_a_cap_on_memory(tmp_path):
     for name, (write, _) in FILES.items():
         write(tmp_path / name)

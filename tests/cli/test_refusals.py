@@ -115,7 +115,8 @@ def test_nor_is_a_part_of_a_distributed_checkpoint(name):
 
 
 @pytest.mark.parametrize(
-    "target", ["shards", "own:build", "own:build --device T4 --parallel fsdp=2"]
+    "target",
+    ["shards", pytest.param("own:build --device T4 --parallel fsdp=2", marks=pytest.mark.slow)],
 )
 def test_an_earlier_report_is_replaced(target):
     pytest.importorskip("pyarrow")

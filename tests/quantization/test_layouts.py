@@ -149,6 +149,7 @@ def test_a_subclass_around_floats_is_not_quantized():
     assert sizes(wrapped(torch.zeros(OUTPUTS, INPUTS))) == (WEIGHTS, 4 * WEIGHTS, 4 * WEIGHTS, 0)
 
 
+@pytest.mark.slow
 def test_no_quantization_library_is_imported():
     script = (
         "import sys, torch, nbsize; nbsize.frame(torch.nn.Linear(2, 2), mode='weights');"

@@ -40,6 +40,24 @@ EXPECTED = {
 CANNOT_TRAIN = {"ao dynamic", "ao dynamic float16", "ao static", "compressed-tensors"}
 
 every_scheme = pytest.mark.parametrize("name", SCHEMES, indirect=True)
+#: `make test` runs the costlier checks on one scheme of each library.
+ONE_OF_EACH = {
+    "ao static",
+    "torchao int4",
+    "bnb nf4",
+    "quanto int8",
+    "brevitas",
+    "compressed-tensors",
+}
+
+
+def case(name, *more):
+    return pytest.param(name, *more, marks=() if name in ONE_OF_EACH else pytest.mark.slow)
+
+
+every_scheme_if_slow = pytest.mark.parametrize(
+    "name", [case(name) for name in SCHEMES], indirect=True
+)
 
 
 @pytest.fixture
@@ -72,7 +90,7 @@ def test_internals_are_not_layers(name):
     assert frame.params.sum() == 256 * 128 + 128 + 128 * 64 + 64
 
 
-@every_scheme
+@every_scheme_if_slow
 def test_the_model_is_left_as_it_was(name):
     model, untouched, x = SCHEMES[name](mlp()), SCHEMES[name](mlp()), torch.randn(4, INPUTS)
     before = oracle.fingerprint(model)
@@ -95,7 +113,7 @@ def test_sizes_survive_a_real_forward(name):
 @pytest.mark.parametrize(
     ("name", "batch"),
     # The case that is left out is a known miss, and has the next test to itself.
-    [case for case in product(SCHEMES, [8, 1024]) if case != ("quanto int4 unfrozen", 8)],
+    [case(*item) for item in product(SCHEMES, [8, 1024]) if item != ("quanto int4 unfrozen", 8)],
     indirect=["name"],
 )
 def test_inference_peak_matches_the_allocator(name, batch):
@@ -115,7 +133,7 @@ def test_the_weight_that_unfrozen_quanto_packs_in_each_call_is_missed(quanto_wit
     assert oracle.inference_peak(model, x) - (peak - weights) == INPUTS * 128 // 2
 
 
-@every_scheme
+@every_scheme_if_slow
 def test_training_peak_matches_the_allocator(name):
     model, x = SCHEMES[name](mlp()), torch.randn(1024, INPUTS)
     frame = nbsize.frame(model, x, loss="sum")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nbsize.hardware.device import Hardware
 from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.tensors import HALF
 
 _ENTRY = "_flash_attention_forward"
@@ -59,6 +60,6 @@ def _attend(
     is_padded = attention_mask is not None
     if is_padded:
         operands = [item.clone(memory_format=torch.contiguous_format) for item in operands]
-    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    flash = private_op("_scaled_dot_product_flash_attention")
     output: Tensor = flash(*(item.transpose(1, 2) for item in operands))[0].transpose(1, 2)
     return output.clone() if is_padded else output
