@@ -16,7 +16,7 @@ GIB = 2**30
 #: Prints how each file is answered, with half a GiB of address space to spare.
 READER = """
 import resource, sys
-import nbsize.api.checkpoint, nbsize.api.snapshots, nbsize, pandas
+import nbsize.api.frames, nbsize.api.peaks, nbsize, pandas
 pandas.array(["warm"], dtype="string")
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2)
