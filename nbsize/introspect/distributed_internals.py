@@ -64,7 +64,7 @@ def group_size(group: Any) -> int:
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     elif isinstance(group, str):
-        group = torch._C._distributed_c10d._resolve_process_group(group)
+        group = torch._C._distributed_c10d._resolve_process_group(cast(Any, group))
     return int(group.size())
 
 

@@ -99,7 +99,7 @@ def new_fake_group(world: Any, name: str, ranks: Sequence[int], position: int) -
 
 
 @PROCESS_GROUPS.uses("torch._C._distributed_c10d", "_unregister_process_group")
-def forget_group(name: str) -> None:
+def forget_group(name: Any) -> None:
     torch._C._distributed_c10d._unregister_process_group(name)
 
 

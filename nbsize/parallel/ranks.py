@@ -146,7 +146,7 @@ class Ranks:
         for node in nodes:
             if isinstance(node.module, nn.SyncBatchNorm):
                 # It keeps what a plain one does, and its own forward insists on a real GPU.
-                plain = functools.partial(nn.BatchNorm1d.forward, node.module)  # type: ignore[arg-type]
+                plain = functools.partial(nn.BatchNorm1d.forward, node.module)
                 override(node.module, forward=plain)
         for replica in self._copy.copies_of(DistributedDataParallel):
             if process_groups.has_communication_hook(replica):

@@ -3,9 +3,8 @@
 A key of ``scratch`` or ``bounds`` may also be ``mean.*``, for every overload.
 """
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -204,6 +203,6 @@ def _inner_scratch(
     suits the installed torch, and takes in the device's own rules for those ops.
     """
     meter = _InnerMeter(size, tensors_in([args, kwargs]))
-    with kernel_choice.with_dispatch(), meter, contextlib.suppress(_SeenEnough):
+    with kernel_choice.with_dispatch(), meter, suppress(_SeenEnough):
         kernel(*args, **kwargs)
     return max(0, meter.peak - sum(storage.nbytes() for storage in _storages(result).values()))

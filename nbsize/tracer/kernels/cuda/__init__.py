@@ -22,7 +22,6 @@ from nbsize.tracer.kernels.cuda import (
     sorting_kernels,
     staged_reductions,
 )
-from nbsize.tracer.kernels.cuda.attention import flex_attention
 from nbsize.tracer.kernels.cuda.autocast import Autocast
 from nbsize.tracer.kernels.rules import Assume, Bound, KernelRules
 
@@ -63,7 +62,7 @@ def cuda_rules(hardware: Hardware, assume: Assume) -> KernelRules:
         expansions=fused_transformer.expansions(fused.fused_or_none),
         interceptors={
             **autocast.around(choices),
-            "flex_attention": functools.partial(flex_attention, assume),
+            "flex_attention": functools.partial(attention.flex_attention, assume),
         },
         ambient=functools.partial(_ambient, autocast),
         caveat=_ESTIMATES.get,

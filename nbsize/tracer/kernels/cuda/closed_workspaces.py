@@ -24,9 +24,10 @@ _RADICES = (2, 3, 5, 7)
 _DIRECT_FFT_COPIES, _PADDED_FFT_COPIES = 2, 9
 #: cuDNN's CTC takes targets of up to this length.
 _LONGEST_CTC_TARGET = 255
+
 UNKNOWN_WORKSPACE = (
-    "cuSOLVER's workspace for linear algebra is not known, so the margin allows for one of several "
-    "times the matrices."
+    "cuSOLVER's workspace for linear algebra is not known, so the margin allows for several times "
+    "the size of the matrices."
 )
 #: LAPACK's divide-and-conquer routines take up to four squares. This leaves as much again, for
 #: padding and for the singular vectors that torch allocates even when only values are wanted.
