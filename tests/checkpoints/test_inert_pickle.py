@@ -15,6 +15,7 @@ FAR = struct.pack("<I", 2**24)
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+@pytest.mark.slow
 def test_pickles_in_a_row_are_read_whole(protocol):
     long_text = "r" * (3 * 2**20 if protocol else 999)
     many = [(str(n), n**5, n / 3, True, None) for n in range(30_000)]

@@ -23,7 +23,9 @@ def layer(**settings):
     return qnn.QuantLinear(256, 64, **settings)
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(
+    "bits", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8, 16))]
+)
 def test_quant_espcn(bits):
     frame = nbsize.frame(espcn.QuantESPCN(weight_bit_width=bits, act_bit_width=bits))
     assert totals(frame, "weight_bytes", "packed_bytes", "scale_bytes") == (
@@ -167,6 +169,7 @@ def test_a_quant_tensor_is_described_by_its_value():
     assert (first.output_shape, first.output_bytes) == ("(2, 256)", 2 * 256 * 4)
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_before_and_after_its_first_call():
     model = qnn.QuantLSTM(8, 16, bias_quant=None, weight_bit_width=4)
     weights, biases = 4 * 16 * (8 + 16), 4 * 16

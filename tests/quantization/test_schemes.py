@@ -55,7 +55,7 @@ def case(name, *more):
     return pytest.param(name, *more, marks=() if name in ONE_OF_EACH else pytest.mark.slow)
 
 
-every_scheme_if_slow = pytest.mark.parametrize(
+every_scheme_mostly_slow = pytest.mark.parametrize(
     "name", [case(name) for name in SCHEMES], indirect=True
 )
 
@@ -90,7 +90,7 @@ def test_internals_are_not_layers(name):
     assert frame.params.sum() == 256 * 128 + 128 + 128 * 64 + 64
 
 
-@every_scheme_if_slow
+@every_scheme_mostly_slow
 def test_the_model_is_left_as_it_was(name):
     model, untouched, x = SCHEMES[name](mlp()), SCHEMES[name](mlp()), torch.randn(4, INPUTS)
     before = oracle.fingerprint(model)
@@ -133,7 +133,7 @@ def test_the_weight_that_unfrozen_quanto_packs_in_each_call_is_missed(quanto_wit
     assert oracle.inference_peak(model, x) - (peak - weights) == INPUTS * 128 // 2
 
 
-@every_scheme_if_slow
+@every_scheme_mostly_slow
 def test_training_peak_matches_the_allocator(name):
     model, x = SCHEMES[name](mlp()), torch.randn(1024, INPUTS)
     frame = nbsize.frame(model, x, loss="sum")
@@ -145,7 +145,7 @@ def test_training_peak_matches_the_allocator(name):
         assert peak - weights == pytest.approx(oracle.training_peak(model, x), rel=0.02)
 
 
-@every_scheme
+@every_scheme_mostly_slow
 def test_a_batch_far_larger_than_memory(name):
     batch = 2**28
     frame = nbsize.frame(SCHEMES[name](mlp()), batch_size=batch, mode="eval")

@@ -89,6 +89,7 @@ def declare(monkeypatch, inputs):
     monkeypatch.setattr(declared_inputs, "examples", examples)
 
 
+@pytest.mark.slow
 def test_the_peak_is_that_of_calling_each_in_turn(pipeline, saved, monkeypatch, without_onednn):
     ids, floats = torch.long, torch.float32
     shapes = [(1, 4, 8, 8), (1,), (1, 7, 8)]

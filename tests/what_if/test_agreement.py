@@ -89,9 +89,16 @@ def test_against_the_real_allocator(tmp_path, family, settings, without_native_b
     ("family", "scheme", "settings", "rank", "device"),
     [
         ("llama", "nf4", NF4 | {"bnb_4bit_compute_dtype": "float16"}, RANK, "T4"),
-        ("gpt2", "fp4", {"load_in_4bit": True, "bnb_4bit_compute_dtype": "bfloat16"}, None, "H100"),
-        ("gpt2", "int8", {"load_in_8bit": True}, RANK, "H100"),
-        ("llama", None, None, RANK, "H100"),
+        pytest.param(
+            "gpt2",
+            "fp4",
+            {"load_in_4bit": True, "bnb_4bit_compute_dtype": "bfloat16"},
+            None,
+            "H100",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("gpt2", "int8", {"load_in_8bit": True}, RANK, "H100", marks=pytest.mark.slow),
+        pytest.param("llama", None, None, RANK, "H100", marks=pytest.mark.slow),
     ],
 )
 def test_on_a_card_against_the_frame_of_the_real_model(
@@ -114,6 +121,7 @@ def test_the_users_config_is_not_marked_as_quantized():
     assert "is widened to float32" in " ".join(notes.assumptions(frame))
 
 
+@pytest.mark.slow
 def test_a_published_qlora_run():
     """SmolLM2-1.7B on a T4, from t4-sweep-2026-09-15.json in github.com/Anassbzdd/fitcheck."""
     config = transformers.LlamaConfig(
