@@ -1,29 +1,35 @@
 """Assembles the layer frame and the tensor frame."""
 
 import operator
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from nbsize.analysis import traced_columns
-from nbsize.analysis.classify import Footprint
+from nbsize.analysis.classify import Footprint, Lifetime
 from nbsize.analysis.requirement import Demand
 from nbsize.analysis.weight_columns import tensor_rows, total, weight_row
 from nbsize.hardware.device import CPU, Hardware
 from nbsize.records import schema
 from nbsize.records.inventory import Inventory, LayerRecord
 from nbsize.records.layer_columns import (
+    CARD_COLUMNS,
     CUDA_COLUMNS,
     MARGIN_COLUMNS,
     RANK_COLUMNS,
     WEIGHT_COLUMNS,
 )
 from nbsize.records.schema import INPUT, LOSS, ROOT
-from nbsize.records.trace import PassName, Trace
+from nbsize.records.trace import LayerCall, PassName, Trace
 
 Cells = dict[str, list[Any]]
+
+#: Each maps a layer to its cell. A ``Counter`` gives 0 for a layer it lacks, and others ``<NA>``.
+Columns = dict[str, Mapping[str, Any]]
+
+_MOST_SHAPES = 4
 
 
 def tensor_frame(inventory: Inventory) -> pd.DataFrame:
@@ -50,36 +56,19 @@ def layer_frame(
         layers.append(LayerRecord(LOSS, "Loss", ROOT, 1))
     names = [layer.name for layer in layers]
     cells = _weight_cells(layers)
-    columns = _memory_columns(footprints) | traced_columns.flop_columns(footprints, names)
+    columns = _traced_columns(footprints, names)
+    columns |= {"card": {ROOT: hardware.name}, "main_pass": {ROOT: main_pass}}
     if calls:
-        columns |= traced_columns.call_columns(calls, names)
+        columns |= _call_columns(calls, names)
     if growth is not None:
         columns["growth_bytes"] = growth
-    is_on_gpu = hardware.family.allocator is not None and bool(footprints)
-    columns |= {"card": {ROOT: hardware.name}, "main_pass": {ROOT: main_pass}}
     if demands and None not in cells["weight_bytes"]:
-        columns |= traced_columns.margin_columns(demands)
-        for name, demand in demands.items() if is_on_gpu else ():
-            columns |= traced_columns.gpu_columns(demand, footprints[name])
-    if is_on_gpu:
-        columns["context_bytes"] = Counter({ROOT: hardware.context_bytes})
-    left_out: set[str] = set()
-    if footprints and hardware.family.has_host_memory:
-        columns |= traced_columns.host_columns(footprints.values())
-    else:
-        left_out.add("host_peak_bytes")
-    if inventory.mesh_shape or any(item.has_communication for item in footprints.values()):
-        columns |= traced_columns.communication_columns(footprints)
-    else:
-        left_out |= set(RANK_COLUMNS)
-    if is_on_gpu and hardware.nccl_bytes:
-        columns["nccl_bytes"] = Counter({ROOT: hardware.nccl_bytes})
-    else:
-        left_out.add("nccl_bytes")
-    if not is_on_gpu:
-        left_out |= {*CUDA_COLUMNS, "context_bytes"}
-    if not footprints:
-        left_out |= set(MARGIN_COLUMNS)
+        columns |= _margin_columns(demands)
+        for name, demand in demands.items():
+            columns |= _overhead_columns(demand, footprints[name])
+    columns["context_bytes"] = Counter({ROOT: hardware.context_bytes})
+    columns["nccl_bytes"] = Counter({ROOT: hardware.nccl_bytes})
+    left_out = _inapplicable(inventory, footprints.values(), hardware)
     for column in schema.LAYER_COLUMNS:
         if column not in cells and column not in left_out:
             cells[column] = _cells(columns.get(column), names)
@@ -93,26 +82,23 @@ def _headlines_outermost(cells: Cells) -> Cells:
     by_dtype = [name for name in cells if name.startswith(schema.DTYPE_PREFIX)]
     first = ["layer", "type", "params", "weight_bytes", *by_dtype[:5], "activation_mb"]
     last = ["inference_peak_bytes", "train_peak_bytes"]
-    order = [
-        *first,
-        *by_dtype,
-        "output_shape",
-        *(name for name in cells if name not in last),
-        *last,
+    rest = [name for name in cells if name not in last]
+    return {name: cells[name] for name in [*first, *by_dtype, "output_shape", *rest, *last]}
+
+
+def _inapplicable(
+    inventory: Inventory, footprints: Collection[Footprint], hardware: Hardware
+) -> set[str]:
+    """The columns that this frame goes without. Any other that has no figures is ``<NA>``."""
+    has_ranks = inventory.mesh_shape or any(item.has_communication for item in footprints)
+    groups: list[tuple[object, Iterable[str]]] = [
+        (footprints, [*MARGIN_COLUMNS, *CUDA_COLUMNS, *CARD_COLUMNS]),
+        (has_ranks, RANK_COLUMNS),
+        (hardware.family.allocator, [*CUDA_COLUMNS, "context_bytes"]),
+        (hardware.family.has_host_memory, ["host_peak_bytes"]),
+        (hardware.nccl_bytes, ["nccl_bytes"]),
     ]
-    return {name: cells[name] for name in order}
-
-
-def _memory_columns(footprints: Mapping[PassName, Footprint]) -> traced_columns.Columns:
-    inference, train = footprints.get("inference"), footprints.get("train")
-    columns: traced_columns.Columns = {}
-    if forward := inference or train:
-        columns |= traced_columns.forward_columns(forward)
-    if inference:
-        columns |= traced_columns.inference_columns(inference)
-    if train:
-        columns |= traced_columns.train_columns(train)
-    return columns
+    return {name for applies, names in groups if not applies for name in names}
 
 
 def _cells(by_layer: Mapping[str, Any] | None, layers: list[str]) -> list[Any]:
@@ -154,3 +140,106 @@ def _derive(cells: Cells, *, has_inference: bool) -> None:
     for name in ("inference_peak_bytes", "train_peak_bytes"):
         pairs = zip(cells[name], cells["weight_bytes"], strict=True)
         cells[name] = [None if weights is None else peak for peak, weights in pairs]
+
+
+def _call_columns(trace: Trace, layers: Iterable[str]) -> Columns:
+    calls: dict[str, list[LayerCall]] = defaultdict(list)
+    elements: Counter[str] = Counter()
+    nbytes: Counter[str] = Counter()
+    for call in trace.calls():
+        calls[call.layer].append(call)
+        elements[call.layer] += call.output_elements
+        nbytes[call.layer] += call.output_bytes
+    counts = {name: len(calls.get(name, ())) for name in layers if name not in trace.hidden_layers}
+    return {
+        "calls": counts | {LOSS: 1},
+        "inputs": {layer: _inputs(items) for layer, items in calls.items()},
+        "output_shape": {layer: _shapes(items) for layer, items in calls.items()},
+        "output_elements": elements,
+        "output_bytes": nbytes,
+    }
+
+
+def _traced_columns(footprints: Mapping[PassName, Footprint], layers: list[str]) -> Columns:
+    columns: Columns = {}
+    for name, footprint in footprints.items():
+        columns[f"{name}_peak_bytes"] = _by_layer(footprint.at_peak)
+        columns[f"{name}_peak_phase"] = {ROOT: footprint.peak_phase}
+        for category in ("activation", "grad", "temporary", "communication"):
+            columns[f"{name}_peak_{category}_bytes"] = _of_category(footprint.at_peak, category)
+    inference, train = footprints.get("inference"), footprints.get("train")
+    if forward := inference or train:
+        made = (x for x in forward.lifetimes if x.op.phase == "forward" and not x.persistent)
+        columns["activation_bytes"] = _of_category(made, "activation")
+        columns["flops"] = forward.step_flops.by_layer(layers, forward_only=True)
+        on_host = (_by_layer(footprint.at_host_peak) for footprint in footprints.values())
+        columns["host_peak_bytes"] = max(on_host, key=Counter.total)
+    if inference:
+        columns["kv_cache_bytes"] = _by_layer(item for item in inference.lifetimes if item.kv_cache)
+    if train:
+        is_grad = [item.category == "grad" for item in train.lifetimes]
+        columns["saved_bytes"] = _most_at_once(train, [item.saved for item in train.lifetimes])
+        columns["grad_bytes"] = _most_at_once(train, is_grad)
+        columns["optimizer_bytes"] = _of_category(train.at_peak, "optimizer")
+        columns["train_flops"] = train.step_flops.by_layer(layers, forward_only=False)
+    return columns
+
+
+def _overhead_columns(demand: Demand, footprint: Footprint) -> Columns:
+    columns: Columns = {
+        f"{demand.name}_{part}_bytes": Counter({ROOT: nbytes})
+        for part, nbytes in demand.overhead().items()
+    }
+    # What the allocator caches depends on the stretch of the run that was skipped.
+    if footprint.is_abridged and not demand.hardware.allocator.is_expandable:
+        columns[f"{demand.name}_cached_bytes"] = {}
+    return columns
+
+
+def _margin_columns(demands: Mapping[PassName, Demand]) -> Columns:
+    needs = {name: demand.need() for name, demand in demands.items()}
+    leaking = [name for name, need in needs.items() if need.growth]
+    premises = dict.fromkeys(text for need in needs.values() for text in need.premises)
+    columns: Columns = {
+        "leaks": {ROOT: schema.LIST_SEPARATOR.join(leaking) or None},
+        "premises": {ROOT: schema.join_sentences(premises)},
+    }
+    for name, need in needs.items():
+        columns[f"{name}_margin_bytes"] = Counter({ROOT: need.margin})
+        columns[f"{name}_doubts"] = {ROOT: need.doubts or None}
+    return columns
+
+
+def _by_layer(lifetimes: Iterable[Lifetime]) -> Counter[str]:
+    amounts: Counter[str] = Counter()
+    for lifetime in lifetimes:
+        amounts[lifetime.layer] += lifetime.nbytes
+    return amounts
+
+
+def _most_at_once(footprint: Footprint, counts: list[bool]) -> Counter[str]:
+    """A step may run backward several times, and what is freed in between does not add up."""
+    indices, is_made = footprint.schedule.changes(steady=True)
+    wanted = np.array(counts, dtype=bool)[indices]
+    live: Counter[str] = Counter()
+    most: Counter[str] = Counter()
+    for index, made in zip(indices[wanted].tolist(), is_made[wanted].tolist(), strict=True):
+        item = footprint.lifetimes[index]
+        live[item.layer] += item.nbytes if made else -item.nbytes
+        most[item.layer] = max(most[item.layer], live[item.layer])
+    return most
+
+
+def _of_category(lifetimes: Iterable[Lifetime], category: str) -> Counter[str]:
+    return _by_layer(item for item in lifetimes if item.category == category)
+
+
+def _inputs(calls: list[LayerCall]) -> str | None:
+    names = dict.fromkeys(name for call in calls for name in call.inputs)
+    return schema.LIST_SEPARATOR.join(names) or None
+
+
+def _shapes(calls: list[LayerCall]) -> str | None:
+    distinct = dict.fromkeys(call.output_shapes for call in calls)
+    texts = [schema.abridged(map(schema.shape_text, shapes), _MOST_SHAPES) for shapes in distinct]
+    return schema.abridged(filter(None, texts), _MOST_SHAPES, schema.CALL_SEPARATOR) or None

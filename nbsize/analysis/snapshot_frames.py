@@ -1,18 +1,18 @@
 """The timeline and the allocations of a real run on one GPU."""
 
 import functools
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbsize.analysis.classify import Category
-from nbsize.analysis.live_bytes import live_cells
 from nbsize.analysis.liveness import Integers
-from nbsize.analysis.snapshot_categories import categories_of
-from nbsize.analysis.source_names import source_texts
+from nbsize.analysis.pass_frames import live_cells
 from nbsize.records import notes, schema
-from nbsize.records.gpu_history import GpuHistory, Site
+from nbsize.records.gpu_history import GpuHistory, Request, Site
+from nbsize.records.paths import source_texts
 from nbsize.records.units import format_bytes
 
 _OUT_OF_MEMORY = "out of memory"
@@ -53,7 +53,7 @@ class RealRun:
 
     @functools.cached_property
     def _categories(self) -> list[Category | None]:
-        return categories_of(self.history)
+        return _categories_of(self.history)
 
     @functools.cached_property
     def _live(self) -> dict[str, Integers]:
@@ -163,3 +163,46 @@ class RealRun:
             "dtype": unknown,
             "source": self._sources(sites),
         }
+
+
+def _categories_of(history: GpuHistory) -> list[Category | None]:
+    """The category of each allocation, or None where the snapshot does not tell.
+
+    A stack shows an activation or a weight. Under backward or an optimizer, the moment of the free
+    decides: gradients outlive their backward, and state outlives its optimizer's step.
+    """
+    found: dict[int, Category | None] = {}
+    in_a_phase = [item for item in history.requests if item.first_step and item.site.phase]
+    runs = [list(run) for _, run in groupby(in_a_phase, key=lambda item: item.site.phase)]
+    refused = {(item.step, item.site.phase) for item in history.refusals}
+    for number, run in enumerate(runs, start=1):
+        phase, end = run[0].site.phase, run[-1].first_step
+        if phase not in ("backward", "optimizer"):
+            continue
+        next_start = runs[number][0].first_step if number < len(runs) else history.steps + 1
+        # What is alive when a phase runs out of memory would not all have been kept.
+        is_cut_short = any((step, phase) in refused for step in range(end, next_start))
+        for request in run:
+            found[request.first_step] = _by_its_end(request, end, next_start, is_cut_short)
+    return [
+        None if item.site.category == "untold" else item.site.category or found.get(item.first_step)
+        for item in history.requests
+    ]
+
+
+def _by_its_end(request: Request, end: int, next_start: int, is_cut_short: bool) -> Category | None:
+    """``end`` is the last step of its phase, and ``next_start`` the first of the next."""
+    last = request.last_step
+    if last is not None and last < end:
+        return "temporary"
+    if is_cut_short:
+        return None
+    is_kept = last is None or last >= next_start
+    if request.site.phase == "optimizer":
+        return "optimizer" if is_kept else "temporary"
+    if is_kept:
+        return "grad"
+    # An optimizer that allocates nothing leaves no step between backward and `zero_grad`.
+    if request.is_freed_by_backward is None:
+        return None
+    return "temporary" if request.is_freed_by_backward else "grad"

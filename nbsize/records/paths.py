@@ -1,11 +1,14 @@
-"""Shortens paths for output that gets shared, so that it names no folder above the project."""
+"""Shortens paths and source lines for output that gets shared, so that no private folder shows."""
 
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
+
+from nbsize.records.trace import SourceLine
 
 #: All that comes before a package's name, or before a module of Python's own library.
 _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.\d+t?)/")
@@ -24,6 +27,10 @@ _PATH_IN_TEXT = re.compile(
     re.VERBOSE,
 )
 _REST_OF_PATH = re.compile(rf"(?:/*{_NAME})*")
+
+_MARIMO_CELL = re.compile(r"__marimo__cell_(.+?)_[^_/\\]*\.py$")
+#: A terminal's IPython, and Jupyter before ipykernel 6, put the cell's number in its file's name.
+_NUMBERED_CELL = re.compile(r"<ipython-input-(\d+)-\w+>$")
 
 
 def short_path(path: str) -> str:
@@ -71,6 +78,18 @@ def with_short_paths(text: str) -> str:
     return "".join(parts) + text[position:]
 
 
+def source_texts(
+    lines: Sequence[SourceLine | None], projects: Collection[str] | None = None
+) -> list[str | None]:
+    """Each as ``package/file.py:line``, or by the name that a notebook's cell shows.
+
+    ``projects`` is for a run that may have been on another machine: its scripts' folders.
+    """
+    files = {path: _file_name(path, projects) for path in {line[0] for line in lines if line}}
+    texts = {line: f"{files[line[0]]}:{line[1]}" for line in set(lines) if line}
+    return [texts[line] if line else None for line in lines]
+
+
 def _end_past_spaces(text: str, start: int, end: int) -> int:
     """Only the disk can tell whether a space or a bracket ends a path or is in a folder's name."""
     while (slash := text.find("/", end, start + _LONGEST_PATH)) >= 0:
@@ -113,3 +132,25 @@ def _is_foreign(path: str) -> bool:
 
 def _with_slashes(path: str) -> str:
     return re.sub(r"[\\/]+", "/", path)
+
+
+def _file_name(path: str, projects: Collection[str] | None) -> str:
+    if cell := _cell_name(path):
+        return cell
+    # Generated code has a name such as `<string>`, in which torch.fx also says where it is from.
+    if path.startswith("<"):
+        return with_short_paths(path)
+    return short_path(path) if projects is None else short_foreign_path(path, projects)
+
+
+def _cell_name(path: str) -> str | None:
+    if match := _MARIMO_CELL.search(path):
+        return f"Cell {match[1]}"
+    if match := _NUMBERED_CELL.match(path):
+        return f"Cell In[{match[1]}]"
+    # A kernel names a cell's file by a hash of its code, and only the shell knows its number.
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython.get_ipython(), "compile", None) if ipython else None
+    format_name = getattr(compiler, "format_code_name", None)
+    words = format_name(path) if format_name else None
+    return " ".join(words) if words else None

@@ -1,11 +1,12 @@
-"""Sums over the rows of a normalized layer or tensor frame.
+"""Sums over the rows of a normalized layer, tensor or allocations frame.
 
 A sum with an unknown part is ``<NA>``. Each function takes one model's rows: ``per_model``
 applies it to a compare frame.
 """
 
 import numbers
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ import pandas as pd
 from nbsize.records import notes, schema
 from nbsize.records.inventory import is_integer
 from nbsize.report import side_by_side
-from nbsize.report.blocks import fold
 from nbsize.report.frames import (
     SUBTREE_TOTALS,
     additive_columns,
@@ -23,7 +23,7 @@ from nbsize.report.frames import (
     require,
     require_known,
 )
-from nbsize.report.hierarchy import Hierarchy, hierarchy
+from nbsize.report.hierarchy import Hierarchy, fold, hierarchy
 
 #: These come first, because a notebook hides the middle columns of a wide frame.
 _LEADING_COLUMNS = (
@@ -143,11 +143,53 @@ def dtype_columns(frame: pd.DataFrame) -> dict[str, str]:
     return {name.removeprefix(schema.DTYPE_PREFIX): name for name in names}
 
 
+def bytes_by_dtype(frame: pd.DataFrame) -> dict[str, int]:
+    """The known bytes of weights in each dtype that has any, largest first."""
+    sizes = Counter({dtype: frame[name].sum() for dtype, name in dtype_columns(frame).items()})
+    return {dtype: size for dtype, size in sizes.most_common() if size}
+
+
 def check_count(count: Any, what: str, least: int = 0) -> None:
     if not is_integer(count):
         raise TypeError(f"{what} must be a whole number, not {count!r}.")
     if count < least:
         raise ValueError(f"{what} must be at least {least}, not {count}.")
+
+
+def allocations_by(frame: pd.DataFrame, column: str, purpose: str) -> pd.DataFrame:
+    """A row per value of ``column``, largest first. Those without one share the row ``<NA>``."""
+    require(frame, [column], purpose)
+    amounts = pd.DataFrame({"allocations": 1, "bytes": frame["bytes"].array}, range(len(frame)))
+    table = group_sums(amounts.astype({"allocations": "Int64"}), frame[column])
+    table["share"] = shares(table["bytes"], frame["bytes"].sum(skipna=False))
+    if column == "source":
+        # pandas cuts a long path at its end, which is where the file and the line are.
+        table.insert(0, "line", table.index.str.replace(r".*[/\\]", "", regex=True))
+    return table.sort_values("bytes", ascending=False, kind="stable")
+
+
+def as_layer_amounts(tensors: pd.DataFrame, dtypes: Iterable[str]) -> dict[str, pd.Series]:
+    """By the name of a layer column, what each tensor adds to it.
+
+    There is a ``bytes_<dtype>`` for each of ``dtypes``.
+    """
+    weights = is_weight(tensors)
+    amounts = {name: tensors[name].where(weights, 0) for name in ("params", "trainable_params")}
+    for name, column in schema.LAYER_COLUMNS.items():
+        if column.roles:
+            amounts[name] = tensors["bytes"].where(tensors["role"].isin(column.roles), 0)
+    # Only a checkpoint lists optimizer state as tensors. A traced model's is not 0, but unlisted.
+    if not tensors["role"].isin(["optimizer"]).any():
+        del amounts["optimizer_bytes"]
+    for dtype in dtypes:
+        has_dtype = tensors["dtype"].isin([dtype])
+        amounts[schema.DTYPE_PREFIX + dtype] = amounts["weight_bytes"].where(has_dtype, 0)
+    return amounts
+
+
+def is_weight(tensors: pd.DataFrame) -> pd.Series:
+    """Which rows count towards ``weight_bytes``."""
+    return tensors["role"].isin(schema.LAYER_COLUMNS["weight_bytes"].roles)
 
 
 def _may_hold_bytes(amounts: pd.Series) -> pd.Series:

@@ -9,7 +9,7 @@ from nbsize.records import notes, schema
 from nbsize.records.schema import first_shape
 from nbsize.report.frames import require, require_known
 from nbsize.report.hierarchy import optional_cells
-from nbsize.report.weight_axes import outputs_come_last
+from nbsize.report.what_if_quantized import outputs_come_last
 
 #: SystemML computes in double precision, whatever the model's dtype.
 _DOUBLE = 8

@@ -1,7 +1,6 @@
 """Verdicts on frames: for a budget, for a card, or by default for a frame's own card."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any
 
 import pandas as pd
@@ -49,19 +48,11 @@ def table(frame: pd.DataFrame, memory: Memory, cuda_context: Memory = None) -> p
         name = timeline_pass(frame)
         only = _verdict(needs.of_timeline(frame), budget)
         return _table([(name, only)], pd.Index([name], name="pass"))
-    by_pass: dict[PassName, list[tuple[Hashable, Need]]] = {
-        name: list(
-            needs.of_comparison(frame, name).items()
-            if kind == "compare"
-            else zip(frame.index, needs.of_sweep(frame, name), strict=True)
-        )
-        for name in PASS_LABELS
-    }
+    read = needs.of_comparison if kind == "compare" else needs.of_sweep
     keys, rows = [], []
-    for of_one_job in zip(*by_pass.values(), strict=True):
-        for name, (key, need) in zip(by_pass, of_one_job, strict=True):
-            keys.append((key, name))
-            rows.append((name, _verdict(need, budget)))
+    for key, of_one_job in read(frame):
+        keys += [(key, name) for name in of_one_job]
+        rows += [(name, _verdict(need, budget)) for name, need in of_one_job.items()]
     level = "model" if kind == "compare" else "row"
     return _table(rows, pd.MultiIndex.from_tuples(keys, names=[level, "pass"]))
 

@@ -1,31 +1,82 @@
-"""Making a frame fit to compute from, whatever file it went through, and checking what it has."""
+"""Recognising nbsize's frames, making one fit to compute from, and checking what it has."""
 
-from collections.abc import Collection, Iterable, Mapping
+import functools
+import re
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Literal
 
-import numpy as np
 import pandas as pd
 
+from nbsize.hardware.cards import DEVICES
+from nbsize.hardware.device import Hardware
 from nbsize.records import notes, schema
 from nbsize.records.errors import unknown_choice
 from nbsize.records.layer_columns import Column
-from nbsize.report import double_counting
-from nbsize.report.cells import as_declared
-from nbsize.report.frame_kinds import DECLARED, listed, respellings
-from nbsize.report.frame_kinds import FrameKind as FrameKind
-from nbsize.report.frame_kinds import kind_of as kind_of
-from nbsize.report.names import restore_names
+from nbsize.report import double_counting, spreadsheets
+from nbsize.report.spreadsheets import plain_header
 
+FrameKind = Literal["layer", "tensor", "timeline", "allocations", "sweep", "compare", "advice"]
+
+DECLARED: dict[FrameKind, Mapping[str, Column]] = {
+    "layer": schema.LAYER_COLUMNS,
+    "tensor": schema.TENSOR_COLUMNS,
+    "timeline": schema.TIMELINE_COLUMNS,
+    "allocations": schema.ALLOCATION_COLUMNS,
+    "sweep": schema.SWEEP_COLUMNS,
+    "compare": schema.LAYER_COLUMNS | schema.COMPARE_COLUMNS,
+    # Nothing is computed from it, so its cells are left as they are.
+    "advice": {},
+}
+
+#: The headers that speak for a kind, where those are not its declared ones.
+_EVIDENCE: dict[FrameKind, set[str]] = {
+    "compare": {
+        *("layer", "type", "parent", "depth"),
+        *(*schema.COMPARED_DESCRIPTIONS, *schema.COMPARED_AMOUNTS, *schema.COMPARE_COLUMNS),
+    },
+    "advice": set(schema.ADVICE_COLUMNS),
+}
+#: A frame can be of a kind only if it has all of one of these sets. The first kind wins a tie.
+_KEYS: dict[FrameKind, list[set[str]]] = {
+    "layer": [{"layer"}],
+    "compare": [{"model", "present", "layer"}],
+    "sweep": [{"train_required_bytes"}, {"inference_required_bytes"}],
+    "tensor": [{"layer", "tensor"}, {"layer", "bytes"}, {"layer", "role"}],
+    "timeline": [{"live_bytes"}, {"step", "phase", "op"}],
+    "allocations": [{"bytes", name} for name in ("source", "category", "op", "phase")],
+    "advice": [{"change", name} for name in ("options", "required_bytes", "spare_bytes")],
+}
+_ROLES = {role for column in schema.LAYER_COLUMNS.values() for role in column.roles}
+_ALL_HEADERS = set().union(*DECLARED.values(), *_EVIDENCE.values())
+#: A dtype's name has a width in it, unlike that of a user's ``Bytes moved``.
+_DTYPE_HEADER = re.compile(schema.DTYPE_PREFIX + r"(\w*\d\w*|bool)")
 #: The note that marks a frame whose rows overlap, so that adding them would count twice.
 SUBTREE_TOTALS = "subtree_totals"
 
 
-def declared_columns(frame: pd.DataFrame) -> dict[str, Column]:
-    """The declarations of the frame's columns, in its order, less those that a user added."""
-    return _declared(frame, DECLARED[kind_of(frame)])
+def kind_of(frame: pd.DataFrame) -> FrameKind:
+    """Which function made the frame. A ValueError if none of nbsize's did.
 
-
-def additive_columns(frame: pd.DataFrame) -> list[str]:
-    return _additive(frame, DECLARED[kind_of(frame)])
+    Users add and drop columns, so no single column decides. The kind is the one that accounts for
+    the most headers, among those whose key columns are there.
+    """
+    notes.refuse_newer_format(frame)
+    headers = (*frame.columns.tolist(), *(name for name in frame.index.names if name is not None))
+    kinds = _likeliest_first(headers)
+    if not kinds:
+        names = set(map(plain_header, headers))
+        missing = [name for name in ("layer", "params", "weight_bytes") if name not in names]
+        raise ValueError(
+            spreadsheets.why_misread(frame, _ALL_HEADERS)
+            or f"This is not an nbsize frame: it lacks {listed(missing)}. "
+            "Make one with nbsize.frame(model)."
+        )
+    # A column called `role` is a user's own, unless it holds the roles of tensors.
+    if kinds[0] == "tensor" and not {"tensor", "bytes"} & set(map(plain_header, headers)):
+        roles = [frame[name] for name in frame.columns if plain_header(name) == "role"]
+        if roles and "layer" in kinds and not _ROLES.issuperset(roles[0].dropna()):
+            return "layer"
+    return kinds[0]
 
 
 def normalized(frame: pd.DataFrame, *kinds: FrameKind) -> pd.DataFrame:
@@ -39,20 +90,29 @@ def normalized(frame: pd.DataFrame, *kinds: FrameKind) -> pd.DataFrame:
     if notes.facts(frame).get(SUBTREE_TOTALS):
         raise ValueError(double_counting.SUBTREES)
     result = _with_declared_headers(frame, kind)
-    declared = _declared(result, DECLARED[kind])
-    result = _without_blank_rows(result)
-    for name, column in declared.items():
-        if column.unit != "text" and result[name].dtype != column.dtype:
-            result[name] = as_declared(result[name], column)
-    if "layer" in declared:
-        restore_names(result)
-    for name, column in declared.items():
-        # pandas 3 calls its NaN-based str dtype equal to "string", so text is always cast.
-        if column.unit == "text":
-            result[name] = as_declared(result[name], column)
-    double_counting.refuse(result, kind, declared)
+    declared = declared_columns(result, kind)
+    result = spreadsheets.restore_cells(result, declared)
+    double_counting.refuse(result, kind)
+    spreadsheets.refuse_sums(result, declared, may_be_a_tree=kind in ("layer", "tensor"))
     result.attrs = frame.attrs
     return result
+
+
+def declared_columns(frame: pd.DataFrame, kind: FrameKind | None = None) -> dict[str, Column]:
+    """The declarations of the frame's columns, in its order, less those that a user added."""
+    columns = DECLARED[kind or kind_of(frame)]
+    found = (schema.describe(name, columns) for name in frame.columns if isinstance(name, str))
+    return {column.name: column for column in found if column}
+
+
+def additive_columns(frame: pd.DataFrame) -> list[str]:
+    return [name for name, column in declared_columns(frame).items() if column.additive]
+
+
+def recorded_card(frame: pd.DataFrame) -> Hardware | None:
+    """The device that the ``card`` column names, if any."""
+    names = frame["card"].dropna() if "card" in frame else ()
+    return next((DEVICES.get(str(name).strip()) for name in names), None)
 
 
 def are_known(frame: pd.DataFrame, columns: Iterable[str]) -> bool:
@@ -86,7 +146,10 @@ def metric(frame: pd.DataFrame, by: str | None = None, *, summed: bool = True) -
     declared = declared_columns(frame)
     additive = [name for name, column in declared.items() if column.additive]
     if by is None:
-        return _default_metric(frame, additive)
+        usual = "bytes" if kind_of(frame) in ("tensor", "allocations") else "weight_bytes"
+        if not additive:
+            require(frame, [usual], "This")
+        return usual if usual in additive else additive[0]
     choices = [
         name
         for name in frame.select_dtypes("number")
@@ -105,30 +168,34 @@ def note_lines(frame: pd.DataFrame) -> list[str]:
     return [*notes.assumptions(frame), *reasons]
 
 
-def _default_metric(frame: pd.DataFrame, additive: list[str]) -> str:
-    usual = "bytes" if kind_of(frame) in ("tensor", "allocations") else "weight_bytes"
-    if additive and usual not in additive:
-        return additive[0]
-    require(frame, [usual], "This")
-    return usual
+def listed(columns: Iterable[object]) -> str:
+    names = [repr(name) for name in columns]
+    return f"the {'columns' if len(names) > 1 else 'column'} {', '.join(names)}"
 
 
-def _declared(frame: pd.DataFrame, columns: Mapping[str, Column]) -> dict[str, Column]:
-    found = (schema.describe(name, columns) for name in frame.columns if isinstance(name, str))
-    return {column.name: column for column in found if column}
+@functools.lru_cache(maxsize=64)
+def _likeliest_first(headers: tuple[Hashable, ...]) -> tuple[FrameKind, ...]:
+    names = set(map(plain_header, headers))
+    kinds = [kind for kind, keys in _KEYS.items() if any(key <= names for key in keys)]
+    has_amounts = any(column and column.additive for column in map(schema.describe, names))
+    if "layer" in kinds and not has_amounts:
+        kinds.remove("layer")
 
+    def evidence(kind: FrameKind) -> int:
+        return len(names.intersection(_EVIDENCE.get(kind) or DECLARED[kind]))
 
-def _additive(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
-    return [name for name, column in _declared(frame, columns).items() if column.additive]
+    return tuple(sorted(kinds, key=evidence, reverse=True))
 
 
 def _with_declared_headers(frame: pd.DataFrame, kind: FrameKind) -> pd.DataFrame:
-    """A copy without notes, in which a named index has become columns."""
+    """A copy without notes, in which a named index has become columns, under nbsize's spelling."""
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     result = frame.reset_index(levels) if levels else frame.copy()
     # pandas deep-copies attrs for every column that is read.
     result.attrs = {}
-    if respelt := respellings(result, kind):
+    names = {header: plain_header(header) for header in result.columns}
+    respelt = {old: new for old, new in names.items() if new not in names and _is_ours(new, kind)}
+    if respelt:
         result = result.rename(columns=respelt)
     if result.columns.has_duplicates:
         repeated = result.columns[result.columns.duplicated()].unique()
@@ -136,17 +203,11 @@ def _with_declared_headers(frame: pd.DataFrame, kind: FrameKind) -> pd.DataFrame
     return result
 
 
-def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    blank = np.arange(len(frame))
-    for name in frame.columns:
-        cells = frame[name].iloc[blank]
-        is_blank = cells.isna()
-        if not pd.api.types.is_numeric_dtype(cells):
-            is_blank |= cells.isin(["", " "])
-        blank = blank[is_blank.to_numpy(bool)]
-        if not len(blank):
-            return frame
-    return frame.take(np.delete(np.arange(len(frame)), blank))
+def _is_ours(name: str, kind: FrameKind) -> bool:
+    if kind == "sweep" and name == "batch_size":
+        # Of a sweep's options, only this one changes how it is drawn.
+        return True
+    return name in DECLARED[kind] or (kind == "layer" and bool(_DTYPE_HEADER.fullmatch(name)))
 
 
 def _a_frame(*kinds: FrameKind) -> str:

@@ -1,5 +1,6 @@
-"""The tree of layers behind a frame, complete even where the frame was filtered."""
+"""The tree of layers behind a frame: building it, folding repeated blocks, and picking ranges."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbsize.records.schema import ROOT
+from nbsize.records import schema
+from nbsize.records.errors import suggestion
+from nbsize.records.inventory import child_path
+from nbsize.records.schema import LIST_SEPARATOR, ROOT
+from nbsize.report import frames
+from nbsize.report.migration import migrated
+
+_NUMBERED = re.compile(r"(.*?)\d+", re.DOTALL)
+
+Pattern = str | re.Pattern[str]
+
+PART_OF_A_MODEL = "The frame has only some of the model's layers. Use the unfiltered frame."
 
 
 @dataclass(frozen=True)
@@ -115,3 +127,141 @@ def optional_cells(frame: pd.DataFrame, column: str) -> list[Any]:
     if column not in frame:
         return [None] * len(frame)
     return [None if cell is pd.NA else cell for cell in frame[column].tolist()]
+
+
+def fold(tree: Hierarchy) -> tuple[Hierarchy, np.ndarray]:
+    """Fold ``h.0.attn`` to ``h.11.attn`` into ``h.*.attn``.
+
+    Returns the tree of such patterns, and for each layer of ``tree`` the position of its pattern.
+
+    Indexed siblings fold when they have the same type. Where a container holds several types,
+    the pattern names the type: ``features.*(Conv2d)``. Siblings with numbered names
+    (``encoder_layer_0``) fold only when they are containers with the same structure, because
+    ``conv1`` and ``conv2`` are seldom the same thing twice.
+    """
+    children = tree.children()
+    structures = _structures(tree, children)
+    folded = Hierarchy([], [], [], [])
+    positions = np.zeros(len(tree.layers), dtype=np.intp)
+    pending = [(ROOT, [0], -1)]
+    while pending:
+        pattern, members, parent = pending.pop()
+        position = len(folded.layers)
+        positions[members] = position
+        types = dict.fromkeys(name for node in members if (name := tree.types[node]))
+        folded.layers.append(pattern)
+        folded.types.append(LIST_SEPARATOR.join(types) or None)
+        folded.parents.append(parent)
+        folded.depths.append(tree.depths[members[0]])
+        siblings = [child for node in members for child in children[node]]
+        for name, group in reversed(_group(tree, siblings, structures).items()):
+            pending.append((child_path(pattern, name), group, position))
+    return folded, positions
+
+
+def repeat_label(pattern: str, *repeats: int) -> str:
+    """Given a count for each model of a comparison, it shows them all where they differ."""
+    if max(repeats) <= 1:
+        return pattern
+    counts = repeats if len(set(repeats)) > 1 else repeats[:1]
+    return f"{pattern} " + "/".join(f"\N{MULTIPLICATION SIGN}{count}" for count in counts)
+
+
+def in_range(frame: pd.DataFrame, first: Pattern, last: Pattern) -> np.ndarray:
+    """For each row, whether its layer lies between the two, or is or is inside one of them."""
+    tree = hierarchy(frame)
+    first_start, first_end = _span(tree, first)
+    last_start, last_end = _span(tree, last)
+    start, end = (first_start, last_end) if first_start <= last_end else (last_start, first_end)
+    positions = tree.positions(frame["layer"])
+    return (start <= positions) & (positions <= end)
+
+
+def never_called(frame: pd.DataFrame, tree: Hierarchy) -> np.ndarray:
+    """For each layer, whether nothing in it was called. A ModuleList is never called itself."""
+    unused = np.ones(len(tree.layers), dtype=bool)
+    calls = zip(tree.positions(frame["layer"]), optional_cells(frame, "calls"), strict=True)
+    for node, count in calls:
+        while count != 0 and node >= 0 and unused[node]:
+            unused[node] = False
+            node = tree.parents[node]
+    return unused
+
+
+def is_part_of_a_model(frame: pd.DataFrame) -> bool:
+    """Whether a normalized layer frame has lost rows. False for any other kind of frame."""
+    if frames.kind_of(frame) != "layer":
+        return False
+    is_root = frame["layer"] == schema.ROOT
+    return not is_root.any() or bool(len(frame) <= migrated(frame)["rows_inside"][is_root].iloc[0])
+
+
+def _group(
+    tree: Hierarchy, siblings: list[int], structures: list[int | None]
+) -> dict[str, list[int]]:
+    """The siblings by the pattern that each folds into. One that does not fold keeps its name."""
+    names = {node: tree.short_name(node) for node in siblings}
+    indexed: dict[str | None, list[int]] = defaultdict(list)
+    numbered: dict[str, list[int]] = defaultdict(list)
+    for node, name in names.items():
+        if name.isdecimal():
+            indexed[tree.types[node]].append(node)
+        elif match := _NUMBERED.fullmatch(name):
+            numbered[match[1]].append(node)
+
+    def repeats(nodes: list[int]) -> bool:
+        return len({names[node] for node in nodes}) > 1
+
+    repeated = {kind: nodes for kind, nodes in indexed.items() if repeats(nodes)}
+    patterns = dict(names)
+    for kind, nodes in repeated.items():
+        patterns |= dict.fromkeys(nodes, f"*({kind})" if kind and len(indexed) > 1 else "*")
+    for stem, nodes in numbered.items():
+        found = {structures[node] for node in nodes}
+        if repeats(nodes) and len(found) == 1 and None not in found:
+            patterns |= dict.fromkeys(nodes, stem + "*")
+
+    groups: dict[str, list[int]] = defaultdict(list)
+    for node, pattern in patterns.items():
+        groups[pattern].append(node)
+    return groups
+
+
+def _structures(tree: Hierarchy, children: list[Sequence[int]]) -> list[int | None]:
+    """A number per container, equal where all names and types below are equal; None for leaves."""
+    numbers: dict[object, int] = {}
+    structures: list[int | None] = [None] * len(children)
+    for node in reversed(range(len(children))):
+        if children[node]:
+            parts = frozenset(
+                (tree.short_name(child), tree.types[child], structures[child])
+                for child in children[node]
+            )
+            structures[node] = numbers.setdefault((tree.types[node], parts), len(numbers))
+    return structures
+
+
+def _span(tree: Hierarchy, pattern: Pattern) -> tuple[int, int]:
+    """From the first match to the end of what the last one contains."""
+    matches = _matches(tree.layers, pattern)
+    end = matches[-1]
+    while end + 1 < len(tree.layers) and tree.depths[end + 1] > tree.depths[matches[-1]]:
+        end += 1
+    return matches[0], end
+
+
+def _matches(layers: list[str], pattern: Pattern) -> list[int]:
+    """The layer of that name; failing that, those that start with the regex, or contain it."""
+    if not isinstance(pattern, str | re.Pattern):
+        raise TypeError(f"A layer range takes names or regexes, not {pattern!r}.")
+    if isinstance(pattern, str) and pattern in layers:
+        return [layers.index(pattern)]
+    try:
+        regex = re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is neither a layer nor a regex: {error}.") from error
+    for test in (regex.match, regex.search):
+        # The root contains everything, so a loose match on its name would select the whole model.
+        if found := [node for node, layer in enumerate(layers) if node and test(layer)]:
+            return found
+    raise ValueError(f"No layer matches {regex.pattern!r}.{suggestion(regex.pattern, layers)}")

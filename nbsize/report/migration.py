@@ -1,8 +1,8 @@
 """Frames of older formats, brought up to the current one. No other module knows of those.
 
-Format 1 kept the card, the leaks and the doubts in its notes, which CSV drops, and had no margin
-for a GPU. It had whole paths for source files. Its first release also lacked ``rows_inside``,
-``context_bytes`` and a CPU's margin.
+Format 1 kept the GPU, the leaks and the assumptions in its notes, which CSV drops, and had no
+margin for a GPU. It had whole paths for source files. Its first release also lacked
+``rows_inside``, ``context_bytes`` and a CPU's margin.
 """
 
 import math
@@ -14,6 +14,7 @@ from nbsize.analysis import margin
 from nbsize.analysis.verdict import PASS_LABELS, Need, host_doubt, judge
 from nbsize.hardware.cards import DEVICES
 from nbsize.hardware.device import CPU, CUDA, Hardware
+from nbsize.hardware.family import NVIDIA, PROCESSOR, Family
 from nbsize.records import notes, schema
 from nbsize.records.layer_columns import CUDA_COLUMNS, Column
 from nbsize.records.paths import with_short_paths
@@ -27,7 +28,7 @@ _MAY_BE_FILTERED = (
     "The frame lacks the column 'rows_inside', so nbsize cannot tell whether rows were removed. If "
     "you have filtered the frame, size the model again."
 )
-#: Format 1 took a made-up length or image size for a doubt without a bound. It is a premise.
+#: Format 1 gave an assumed length or image size an unlimited margin. It now adds none.
 _GUESSED_SIZE = "Assumed input "
 
 
@@ -48,10 +49,21 @@ def migrated(frame: pd.DataFrame) -> pd.DataFrame:
     return upgrade(frame) if upgrade and is_old and len(frame) else frame
 
 
+def family_of(frame: pd.DataFrame) -> Family:
+    """That of a layer frame's device.
+
+    A frame in format 1 has no ``card``, nor has one without its first row. Only NVIDIA's GPUs had
+    the CUDA columns in format 1, so those tell instead.
+    """
+    if card := frames.recorded_card(frame):
+        return card.family
+    return NVIDIA if any(name in frame for name in CUDA_COLUMNS) else PROCESSOR
+
+
 def _layers(frame: pd.DataFrame) -> pd.DataFrame:
     if not any(f"{name}_peak_bytes" in frame for name in PASS_LABELS):
         return frame
-    is_gpu = any(column in frame for column in CUDA_COLUMNS)
+    is_gpu = family_of(frame) == NVIDIA
     card = _noted_card(frame) or (_card_by_context(frame) if is_gpu else CPU)
     nccl = _total(frame, "nccl_bytes")
     cells = _noted_cells(frame) | {"card": card and card.name}
@@ -111,7 +123,7 @@ def _timeline(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _advice(frame: pd.DataFrame) -> pd.DataFrame:
-    """Each row is judged again, in the budget that it had room in."""
+    """Each row is judged again, against the budget that the advice was asked for."""
     if not frames.are_known(frame, ["options", "required_bytes", "spare_bytes"]):
         return frame
     card, rows = _noted_card(frame), []
@@ -185,10 +197,9 @@ def _card_by_context(frame: pd.DataFrame) -> Hardware | None:
 
 
 def _with_context(frame: pd.DataFrame) -> pd.DataFrame:
-    if _total(frame, "context_bytes") or not any(name in frame for name in CUDA_COLUMNS):
+    if _total(frame, "context_bytes") or family_of(frame) != NVIDIA:
         return frame
-    names = frame["card"].dropna() if "card" in frame else ()
-    card = next((DEVICES[name] for name in names if name in DEVICES), CUDA)
+    card = frames.recorded_card(frame) or CUDA
     return _on_root(frame, {"context_bytes": card.context_bytes})
 
 

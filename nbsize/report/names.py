@@ -1,13 +1,15 @@
-"""Keeping layer names as text: after ``read_csv`` took them for numbers, and in a terminal."""
+"""Names as text: restoring them after ``read_csv``, making them safe, and shortening them."""
 
+import itertools
 import numbers
 import re
 import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from string import ascii_uppercase
 from typing import Any
 
 import pandas as pd
-
-from nbsize.records.schema import ROOT
 
 CSV_ADVICE = (
     "To keep names intact, read a CSV with "
@@ -15,6 +17,12 @@ CSV_ADVICE = (
 )
 #: Text that a spreadsheet would run as a formula, with any apostrophes already in front of it.
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
+
+_ELLIPSIS = "…"
+
+_Words = tuple[str, ...]
+
+_LONGEST_MODEL_NAME = 16
 
 
 def guard_formulas(frame: pd.DataFrame) -> pd.DataFrame:
@@ -38,12 +46,10 @@ def restore_names(frame: pd.DataFrame) -> None:
         for name in ("layer", "parent", "inputs", "shared_with")
         if name in frame and not isinstance(frame[name].dtype, pd.StringDtype)
     ]
-    _strip_padding(frame)
     if not columns:
         return
-    unknown = [None] * len(frame)
     depths = frame["depth"].fillna(0).tolist() if "depth" in frame else [0] * len(frame)
-    paths = frame["tensor"].tolist() if "tensor" in frame else unknown
+    paths = frame["tensor"].tolist() if "tensor" in frame else [None] * len(frame)
     for column, levels_up in (("layer", 0), ("parent", 1)):
         if column in columns:
             cells = zip(frame[column].tolist(), depths, paths, strict=True)
@@ -55,12 +61,44 @@ def restore_names(frame: pd.DataFrame) -> None:
         frame[column] = pd.array(names, dtype="string")
 
 
-def _strip_padding(frame: pd.DataFrame) -> None:
-    """Strip the text cells if the root's name has spaces round it, which nbsize never writes."""
-    first = frame["layer"].iloc[0] if len(frame) else None
-    if isinstance(first, str) and first != ROOT and first.strip() == ROOT:
-        for column in frame.columns.difference(frame.select_dtypes(["number", "bool"]).columns):
-            frame[column] = frame[column].astype("string").str.strip()
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey and ncdu refuses."""
+    if text.isprintable():
+        return text
+    return "".join(
+        letter.encode("unicode_escape").decode()
+        if unicodedata.category(letter) in ("Cc", "Cs")
+        else letter
+        for letter in text
+    )
+
+
+def shortened(names: Iterable[str], length: int) -> dict[str, str]:
+    """A label for each name. It is longer than ``length`` only where it must be to differ.
+
+    Cutting at a fixed place would give ``layers.0.mlp.up_proj.base_layer`` and its siblings one
+    label. So a name is split into words, and those that tell it from the others are the last to go.
+    """
+    words = {name: _words(name, max(length // 2, 1)) for name in names}
+    followers: dict[_Words, set[_Words]] = defaultdict(set)
+    for parts in words.values():
+        for position in range(len(parts) + 1):
+            followers[parts[:position]].add(parts[position : position + 1])
+
+    labels = {}
+    for name, parts in words.items():
+        telling = {place for place in range(len(parts)) if len(followers[parts[:place]]) > 1}
+        labels[name] = name if len(name) <= length else _label(parts, telling, length)
+    uses = Counter(labels.values())
+    return {name: label if uses[label] == 1 else name for name, label in labels.items()}
+
+
+def short_model_names(names: Sequence[str]) -> dict[str, str]:
+    """For the explorer's headers. Names that cannot be made short enough become A, B, C."""
+    labels = shortened(names, _LONGEST_MODEL_NAME)
+    if all(len(label) <= _LONGEST_MODEL_NAME for label in labels.values()):
+        return labels
+    return {name: _letter(position) for position, name in enumerate(names)}
 
 
 def _name(cell: Any, depth: float = 0, tensor_path: object = None) -> str | None:
@@ -81,13 +119,32 @@ def _looks_numeric(name: str) -> bool:
     return name.replace(".", "", 1).isdecimal()
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey and ncdu refuses."""
-    if text.isprintable():
-        return text
-    return "".join(
-        letter.encode("unicode_escape").decode()
-        if unicodedata.category(letter) in ("Cc", "Cs")
-        else letter
-        for letter in text
-    )
+def _words(name: str, longest: int) -> _Words:
+    """Each with the punctuation after it. A long one is split further, at underscores if it can."""
+    piece = re.compile(rf"[^_]{{1,{longest}}}[_./, -]*|_+")
+    words = []
+    for word in re.findall(r"[^./\\, -]+[./\\, -]*|[./\\, -]+", name):
+        words += [word] if len(word) <= longest + 1 else piece.findall(word)
+    return tuple(words)
+
+
+def _label(words: _Words, telling: set[int], length: int) -> str:
+    """The telling words, and as many others as fit. The end of a path says most, so it is first."""
+    kept = telling or {len(words) - 1}
+    for places in (reversed(range(len(words))), reversed(range(max(kept))), range(len(words))):
+        for place in places:
+            if len(_joined(words, kept | {place})) > max(length, len(_joined(words, kept))):
+                break
+            kept = kept | {place}
+    return _joined(words, kept)
+
+
+def _joined(words: _Words, kept: set[int]) -> str:
+    runs = itertools.groupby(range(len(words)), key=kept.__contains__)
+    pieces = ("".join(words[p] for p in places) if keep else _ELLIPSIS for keep, places in runs)
+    return re.sub(rf"[_./, -]+{_ELLIPSIS}", _ELLIPSIS, "".join(pieces))
+
+
+def _letter(position: int) -> str:
+    lap, index = divmod(position, len(ascii_uppercase))
+    return ascii_uppercase[index] + (str(lap + 1) if lap else "")

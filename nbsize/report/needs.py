@@ -1,10 +1,10 @@
-"""Reads what each pass needs from a frame's columns, whatever kind of frame it is.
+"""Reads the memory that each pass needs (a ``Need``) from a frame's columns.
 
 A row of a sweep has it all in the cells of ``schema.NEED_COLUMNS``, and so has a model's first row
 in a comparison. A layer frame and a timeline are first summed up into such cells.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
@@ -15,9 +15,9 @@ from nbsize.hardware.device import Hardware
 from nbsize.records import notes, schema
 from nbsize.records.trace import PassName
 from nbsize.report import peak
-from nbsize.report.frame_kinds import kind_of, listed
+from nbsize.report.frames import kind_of, listed, recorded_card
+from nbsize.report.hierarchy import PART_OF_A_MODEL, is_part_of_a_model
 from nbsize.report.migration import migrated
-from nbsize.report.wholeness import PART_OF_A_MODEL, is_part_of_a_model
 
 Cells = Mapping[Any, Any]
 
@@ -41,17 +41,20 @@ def layer_cells(frame: pd.DataFrame, cuda_context: int | str | None = None) -> d
 
 def of_layers(frame: pd.DataFrame, cuda_context: int | str | None = None) -> dict[PassName, Need]:
     cells = layer_cells(frame, cuda_context)
-    return {name: of_cells(cells, name, _why_unknown(frame, name)) for name in PASS_LABELS}
+    return {name: _of_cells(cells, name, _why_unknown(frame, name)) for name in PASS_LABELS}
 
 
-def of_sweep(frame: pd.DataFrame, name: PassName) -> list[Need]:
-    """One for each row."""
-    return [of_cells(row, name, _text(row, "reason")) for row in migrated(frame).to_dict("records")]
+def of_sweep(frame: pd.DataFrame) -> Iterator[tuple[Hashable, dict[PassName, Need]]]:
+    """With each row's label."""
+    for label, row in zip(frame.index, migrated(frame).to_dict("records"), strict=True):
+        yield label, {name: _of_cells(row, name, _text(row, "reason")) for name in PASS_LABELS}
 
 
-def of_comparison(frame: pd.DataFrame, name: PassName) -> dict[Hashable, Need]:
+def of_comparison(frame: pd.DataFrame) -> Iterator[tuple[Hashable, dict[PassName, Need]]]:
+    """With each model's name."""
     roots = {row["model"]: row for row in frame[frame["layer"] == schema.ROOT].to_dict("records")}
-    return {model: of_cells(roots.get(model, {}), name) for model in frame["model"].unique()}
+    for model in frame["model"].unique():
+        yield model, {name: _of_cells(roots.get(model, {}), name) for name in PASS_LABELS}
 
 
 def of_timeline(frame: pd.DataFrame) -> Need:
@@ -72,7 +75,7 @@ def of_timeline(frame: pd.DataFrame) -> Need:
     )
 
 
-def of_cells(cells: Cells, name: PassName, why_unknown: str = "") -> Need:
+def _of_cells(cells: Cells, name: PassName, why_unknown: str = "") -> Need:
     required = _number(cells, f"{name}_required_bytes")
     if required is None:
         why_unknown = why_unknown or f"The frame has no figures for {PASS_LABELS[name].lower()}."
@@ -94,9 +97,12 @@ def of_cells(cells: Cells, name: PassName, why_unknown: str = "") -> Need:
 
 def card_of(frame: pd.DataFrame) -> Hardware | None:
     """The device that a layer frame was traced for. Any other kind of frame has none."""
-    if kind_of(frame) != "layer" or "card" not in (frame := migrated(frame)):
-        return None
-    return _card({"card": _first(frame["card"])})
+    return recorded_card(migrated(frame)) if kind_of(frame) == "layer" else None
+
+
+def card_memory(frame: pd.DataFrame) -> int | None:
+    card = card_of(frame)
+    return card.memory_bytes if card else None
 
 
 def _why_unknown(frame: pd.DataFrame, name: PassName) -> str:

@@ -4,14 +4,13 @@ from typing import Any
 
 import pandas as pd
 
+from nbsize.analysis.verdict import PASS_LABELS
 from nbsize.records import schema
 from nbsize.records.layer_columns import CUDA_COLUMNS, RANK_COLUMNS
 from nbsize.records.units import parse_bytes
-from nbsize.report.migration import migrated
-from nbsize.report.wholeness import is_part_of_a_model
+from nbsize.report.hierarchy import is_part_of_a_model
+from nbsize.report.migration import family_of, migrated
 
-_PASSES = ("train", "inference")
-#: Those that every format has. `migration.py` fills in any that a later one added.
 _ALWAYS_READ = (
     "layer",
     "optimizer_bytes",
@@ -26,38 +25,37 @@ _ALWAYS_READ = (
 
 
 def required_columns(frame: pd.DataFrame) -> list[str]:
-    """What ``peak`` reads. A frame with some of a group of optional columns must have them all."""
-    cuda = CUDA_COLUMNS if is_for_cuda(frame) else {}
-    ranks = RANK_COLUMNS if _has_ranks(frame) else {}
-    return [*_ALWAYS_READ, *cuda, *ranks]
+    """What ``peak`` reads. That depends on the device, and on whether the job has several ranks."""
+    overheads = CUDA_COLUMNS if family_of(frame).allocator else {}
+    return [*_ALWAYS_READ, *overheads, *(RANK_COLUMNS if _has_ranks(frame) else {})]
 
 
 def has_columns(frame: pd.DataFrame) -> bool:
     return all(name in frame for name in required_columns(frame))
 
 
-def is_for_cuda(frame: pd.DataFrame) -> bool:
-    return any(column in frame for column in CUDA_COLUMNS)
-
-
-def _has_ranks(frame: pd.DataFrame) -> bool:
-    return any(column in frame for column in RANK_COLUMNS)
+def known_peaks(frame: pd.DataFrame) -> dict[str, pd.Series]:
+    """By pass, the rows of ``peak`` that have a figure. A filtered frame has none."""
+    if is_part_of_a_model(frame) or not has_columns(frame):
+        return {}
+    return {str(name): row for name, row in peak(frame).dropna(subset="peak_bytes").iterrows()}
 
 
 def peak(frame: pd.DataFrame, cuda_context: int | str | None = None) -> pd.DataFrame:
     """A row each for ``train`` and ``inference``, with ``schema.PEAK_COLUMNS``.
 
-    What some layers have alive is not what the model needs, so a part has no ``required_bytes``.
+    A filtered frame has no ``required_bytes``, since the model needs more than some layers hold.
     """
     frame = migrated(frame)
     is_part = is_part_of_a_model(frame)
-    context = _sum(frame, "context_bytes") if is_for_cuda(frame) else 0
+    has_overhead = family_of(frame).allocator is not None
+    context = _sum(frame, "context_bytes") if has_overhead else 0
     if cuda_context is not None:
         context = parse_bytes(cuda_context, "cuda_context")
-    rows = [_split(frame, name) for name in _PASSES]
-    for name, row in zip(_PASSES, rows, strict=True):
+    rows = [_split(frame, name) for name in PASS_LABELS]
+    for name, row in zip(PASS_LABELS, rows, strict=True):
         required = row["peak_bytes"]
-        if is_for_cuda(frame):
+        if has_overhead:
             row["workspace_bytes"] = _sum(frame, f"{name}_workspace_bytes")
             least = required + row["workspace_bytes"] + _sum(frame, f"{name}_slack_bytes")
             row["reserved_bytes"] = least + _sum(frame, f"{name}_cached_bytes")
@@ -66,7 +64,11 @@ def peak(frame: pd.DataFrame, cuda_context: int | str | None = None) -> pd.DataF
                 row["nccl_bytes"] = pd.NA if required is pd.NA else _sum(frame, "nccl_bytes")
             required = least + context + row.get("nccl_bytes", 0)
         row["required_bytes"] = pd.NA if is_part else required
-    return pd.DataFrame(rows, index=pd.Index(_PASSES, name="pass"), dtype="Int64")
+    return pd.DataFrame(rows, index=pd.Index(list(PASS_LABELS), name="pass"), dtype="Int64")
+
+
+def _has_ranks(frame: pd.DataFrame) -> bool:
+    return any(column in frame for column in RANK_COLUMNS)
 
 
 def _split(frame: pd.DataFrame, name: str) -> dict[str, Any]:

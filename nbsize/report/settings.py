@@ -6,6 +6,9 @@ import pandas as pd
 
 from nbsize.records import notes
 
+#: Stands before the settings of a frame that has lost rows.
+FILTERED = "only some layers"
+
 #: By fact, how its value reads. They are listed in this order.
 _WORDING = {
     "parallel": "one rank of {}",
@@ -24,14 +27,8 @@ _WORDING = {
     "allocator": "{}",
     "what_if": "as if quantized to {}",
 }
-_ONLY_IN_TRAINING = (
-    "loss",
-    "loss_chunks",
-    "optimizer",
-    "optimizer_kernel",
-    "checkpointing",
-    "accumulation_steps",
-)
+#: The starts of the names of those that inference ignores.
+_ONLY_IN_TRAINING = ("loss", "optimizer", "checkpointing", "accumulation_steps")
 
 
 def settings(frame: pd.DataFrame) -> dict[str, str]:
@@ -51,23 +48,19 @@ def settings(frame: pd.DataFrame) -> dict[str, str]:
         value = facts.get(name)
         if name == "precision" and given and name in facts and value is None:
             found[name] = _own_precision(frame)
+        elif name == "checkpointing" and _is_in_force(name, facts) and str(value) == "True":
+            found[name] = name
         elif _is_in_force(name, facts):
-            found[name] = (
-                "checkpointing" if _is_plain_switch(name, value) else wording.format(value)
-            )
+            found[name] = wording.format(value)
     return found
 
 
 def _is_in_force(name: str, facts: Mapping[str, notes.Scalar]) -> bool:
-    if name in _ONLY_IN_TRAINING and facts.get("mode") in ("eval", "weights"):
+    if name.startswith(_ONLY_IN_TRAINING) and facts.get("mode") in ("eval", "weights"):
         return False
     if name == "accumulation_steps" and facts.get(name) == 1:
         return False
     return facts.get(name) not in (None, False, "", "False")
-
-
-def _is_plain_switch(name: str, value: notes.Scalar) -> bool:
-    return name == "checkpointing" and str(value) == "True"
 
 
 def _own_precision(frame: pd.DataFrame) -> str:

@@ -1,13 +1,15 @@
 """Layer frames of several models, aligned by layer."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import pandas as pd
 
 from nbsize.records import notes, schema
-from nbsize.report import needs, renaming
-from nbsize.report.settings import settings
-from nbsize.report.wholeness import is_part_of_a_model
+from nbsize.records.schema import INPUT, LOSS, ROOT
+from nbsize.report import needs
+from nbsize.report.hierarchy import is_part_of_a_model
+from nbsize.report.settings import FILTERED, settings
 
 _PLACE = ["type", "parent", "depth"]
 #: What people compare models by, likeliest first.
@@ -15,14 +17,19 @@ _LIKELY_METRICS = ("weight_bytes", "packed_bytes", "train_peak_bytes", "inferenc
 #: With a model's name after it, the fact that has its settings, one on a line.
 _SETTINGS = "settings of "
 
+_LONGEST_PREFIX = 4
+
+#: The parameter count of each layer that has any.
+_Sizes = dict[str, int]
+
 
 def align(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """A row per layer and model, from normalized layer frames. The first is the baseline."""
-    prefixes = renaming.prefixes(frames)
+    prefixes = _prefixes(frames)
     tables = {name: frame.set_index("layer") for name, frame in frames.items()}
     for name, prefix in prefixes.items():
         others = {layer for other in frames if other != name for layer in frames[other]["layer"]}
-        tables[name] = renaming.under(frames[name], prefix, others).set_index("layer")
+        tables[name] = _under(frames[name], prefix, others).set_index("layer")
     layers = pd.Index(_merged_order(tables), dtype="string", name="layer")
     places = pd.concat(_columns(table, _PLACE) for table in tables.values())
     places = places[~places.index.duplicated()].reindex(layers)
@@ -105,7 +112,7 @@ def _on_all_layers(table: pd.DataFrame, places: pd.DataFrame) -> pd.DataFrame:
 
 
 def _with_needs(part: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
-    """On its root, what the verdicts on this model rest on."""
+    """Put the columns that a verdict on this model needs on its root's row."""
     cells = needs.layer_cells(frame)
     roots = (part.index == schema.ROOT).tolist()
     columns = {
@@ -148,7 +155,7 @@ def _with_notes(
     for name, frame in frames.items():
         own = list(settings(frame).values())
         if "rows_inside" in frame and is_part_of_a_model(frame):
-            own.insert(0, "only some layers")
+            own.insert(0, FILTERED)
             assumptions.append(f"{name}: the frame has only some of the model's layers.")
         facts[_SETTINGS + name] = "\n".join(own)
     facts["has_what_if"] = any(notes.facts(frame).get("what_if") for frame in frames.values())
@@ -165,3 +172,60 @@ def _with_notes(
     }
     long.attrs = {}
     return notes.annotate(long, facts, assumptions, reasons)
+
+
+def _prefixes(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
+    """By model, the prefix that gives its layers the names that another model has, if any.
+
+    A file often holds the body of the model that loads it, so its ``h.0`` is the model's
+    ``transformer.h.0``. Wrappers such as DDP and PEFT add a prefix too.
+    """
+    sizes = {model: _sizes(frame) for model, frame in frames.items()}
+    found = {}
+    for model, own in sizes.items():
+        candidates: Counter[str] = Counter()
+        for theirs in sizes.values():
+            # Names such as `0` pair by chance, so a prefix must pair most of the model, and more
+            # than pair without it.
+            enough = max(len(own) // 2, len(own.keys() & theirs.keys()), 1)
+            pairs = _pairs_by_prefix(own, theirs)
+            candidates |= Counter({prefix: n for prefix, n in pairs.items() if n > enough})
+        if candidates:
+            found[model] = candidates.most_common(1)[0][0]
+    return found
+
+
+def _under(frame: pd.DataFrame, prefix: str, others: set[str]) -> pd.DataFrame:
+    """The frame with its layers moved under ``prefix``, except those that pair as they are.
+
+    ``others`` has the names of the other models' layers.
+    """
+    layers = frame["layer"].tolist()
+    tops = {name.partition(".")[0] for name in layers} - {ROOT, INPUT, LOSS}
+    tops = {top for top in tops if top not in others or f"{prefix}.{top}" in others}
+    moves = pd.Series([name.partition(".")[0] in tops for name in layers], frame.index)
+    result = frame.assign(layer=frame["layer"].mask(moves, f"{prefix}." + frame["layer"]))
+    if "parent" in frame:
+        parents = (f"{prefix}." + frame["parent"]).mask(frame["parent"].isin([ROOT]), prefix)
+        result["parent"] = frame["parent"].mask(moves, parents)
+    if "depth" in frame:
+        result["depth"] = frame["depth"] + moves * (prefix.count(".") + 1)
+    return result
+
+
+def _sizes(frame: pd.DataFrame) -> _Sizes:
+    if "params" not in frame:
+        return {}
+    rows = frame[frame["params"] > 0]
+    return dict(zip(rows["layer"].tolist(), rows["params"].tolist(), strict=True))
+
+
+def _pairs_by_prefix(own: _Sizes, theirs: _Sizes) -> Counter[str]:
+    """For each prefix, how many of ``own`` it gives the name of a layer of the same size."""
+    pairs: Counter[str] = Counter()
+    for name, size in theirs.items():
+        steps = name.split(".")
+        for cut in range(1, min(len(steps), _LONGEST_PREFIX + 1)):
+            if own.get(".".join(steps[cut:])) == size:
+                pairs[".".join(steps[:cut])] += 1
+    return pairs

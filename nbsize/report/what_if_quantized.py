@@ -19,7 +19,6 @@ from nbsize.records.units import packed_bytes
 from nbsize.report.aggregate import check_count
 from nbsize.report.frames import require
 from nbsize.report.hierarchy import optional_cells
-from nbsize.report.weight_axes import output_axis
 
 Names = str | type | Iterable[str | type]
 GroupSize = int | Literal["tensor"] | None
@@ -31,6 +30,9 @@ _SCALE_DTYPES = (
     *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "int8", "uint8"),
 )
 _WIDE_FLOAT = re.compile(r"b?float(16|32|64)")
+
+#: Keras's layers, and the ``Conv1D`` of Hugging Face, which is a linear layer.
+_OUTPUTS_LAST = re.compile(r"(Dense|Conv\dD)$")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Scheme:
         """A group never spans two output channels, so the last of each may be short."""
         if self.group_size == "tensor":
             return 1
-        channels = weight[output_axis(layer_type)]
+        channels = weight[_output_axis(layer_type)]
         if self.group_size is None:
             return channels
         return channels * math.ceil(math.prod(weight) / channels / self.group_size)
@@ -145,6 +147,10 @@ def quantized(
     return notes.annotate(result, facts, assumptions, notes.reasons(frame))
 
 
+def outputs_come_last(layer_type: str | None) -> bool:
+    return bool(_OUTPUTS_LAST.search(layer_type or ""))
+
+
 def _reason_to_leave(weight: Shape, params: int | None) -> str | None:
     if params is None:
         return None
@@ -200,3 +206,10 @@ def _bits_of(dtype: object) -> int:
     if name not in _SCALE_DTYPES:
         raise unknown_choice("dtype", name, _SCALE_DTYPES)
     return named_bits(name)
+
+
+def _output_axis(layer_type: str | None) -> int:
+    """The dimension of a layer's weight that runs over its output channels."""
+    if outputs_come_last(layer_type):
+        return -1
+    return 1 if "ConvTranspose" in (layer_type or "") else 0

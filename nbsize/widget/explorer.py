@@ -16,11 +16,10 @@ from nbsize.records.errors import one_line, unknown_choice
 from nbsize.records.trace import PassName
 from nbsize.widget import bundles
 from nbsize.widget.controls import Controls
-from nbsize.widget.explored import Explored, Traced
 from nbsize.widget.explorer_data import TIMELINE, ExplorerData
 from nbsize.widget.html import HtmlReport
-from nbsize.widget.model_panel import ModelPanel
-from nbsize.widget.stand_in import static_html, static_text
+from nbsize.widget.model_panel import Explored, ModelPanel, Traced
+from nbsize.widget.static_table import static_html, static_text
 from nbsize.widget.verdicts import budget_bytes, given_bytes, worded_verdicts
 
 _VIEWS = ("tree", "folded", "flat", "type")
@@ -128,7 +127,7 @@ class Explorer(anywidget.AnyWidget):
             raise ValueError(f"The figures do not match the controls. {panel.state()['problem']}")
         state = {name: getattr(self, name) for name in SETTINGS if name != "memory"}
         timelines = {name: panel.timeline(name) for name in self._timeline_passes() if panel}
-        # Once a way is applied, the figures are no longer those that the advice was for.
+        # Once a change is applied, the figures are no longer those that the advice was for.
         advice = panel.advice if panel and panel.applied is None else None
         report = HtmlReport(self._data, self._budget_bytes(), state, timelines, advice)
         return report.write(path, fragment=fragment)

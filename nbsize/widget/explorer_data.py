@@ -9,12 +9,10 @@ import pandas as pd
 from nbsize.records import schema
 from nbsize.records.errors import unknown_choice
 from nbsize.report import charts, frames
-from nbsize.report.charts.catalog import CHARTS
+from nbsize.report.charts import CHARTS
 from nbsize.widget import wire
-from nbsize.widget.compare_table import compare_table
-from nbsize.widget.explorer_table import Table
-from nbsize.widget.frame_tables import layer_table, tensor_table
 from nbsize.widget.header import Summary, summarize
+from nbsize.widget.tables import Table, compare_table, layer_table, tensor_table
 
 #: The value of ``chart`` that opens the timeline, which the browser draws without Vega.
 TIMELINE = "timeline"
@@ -70,10 +68,10 @@ class ExplorerData:
         if kind not in CHARTS:
             raise unknown_choice("chart", kind, self.chart_kinds)
         options = {}
-        if CHARTS[kind].takes_metric and metric:
+        if "by" in CHARTS[kind].options and metric:
             heading = self.table.heading(metric)
             options["by"] = heading.family or heading.name
-        if CHARTS[kind].takes_budget and budget is not None:
+        if "budget" in CHARTS[kind].options and budget is not None:
             options["budget"] = f"{budget}B"
         with alt.data_transformers.enable("default"):
             return json.dumps(charts.chart(self.frame, kind, **options).to_dict(validate=False))

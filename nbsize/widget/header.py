@@ -9,13 +9,11 @@ from nbsize.analysis.verdict import PASS_LABELS
 from nbsize.records import colours, notes, schema
 from nbsize.records.layer_columns import Column
 from nbsize.records.trace import PassName
-from nbsize.report import aggregate, fit, frames, headline, side_by_side
-from nbsize.report.hierarchy import optional_cells
-from nbsize.report.settings import settings
-from nbsize.report.wholeness import is_part_of_a_model
-from nbsize.widget.compare_table import opening_metric
-from nbsize.widget.explorer_table import plain
-from nbsize.widget.model_names import short_names
+from nbsize.report import aggregate, fit, frames, peak, side_by_side
+from nbsize.report.hierarchy import is_part_of_a_model, optional_cells
+from nbsize.report.names import short_model_names
+from nbsize.report.settings import FILTERED, settings
+from nbsize.widget.tables import opening_metric, plain
 
 _OVERHEAD = "The CUDA context, cuBLAS workspaces, fragmentation in the allocator, and NCCL."
 _DTYPES_NAMED = 2
@@ -66,33 +64,17 @@ class Summary:
 def summarize(frame: pd.DataFrame) -> Summary:
     """The header for a normalized layer, tensor or compare frame."""
     kind = frames.kind_of(frame)
+    remarks = [Note(f"Unknown ({topic}):", text) for topic, text in notes.reasons(frame).items()]
+    remarks += [Note("", text) for text in notes.assumptions(frame)]
     if kind == "compare":
-        return _comparison(frame)
-    peaks = _peaks(frame) if kind == "layer" else []
-    return Summary(_title(frame), _facts(frame), _totals(frame), peaks, _notes(frame))
-
-
-def _comparison(frame: pd.DataFrame) -> Summary:
-    short = short_names(list(side_by_side.split(frame)))
-    key = [f"{label}: {name}" for name, label in short.items() if label != name]
-    return Summary(" vs ".join(short.values()), key, _totals_by_model(frame), [], _notes(frame))
-
-
-def _title(frame: pd.DataFrame) -> str:
+        short = short_model_names(list(side_by_side.split(frame)))
+        key = [f"{label}: {name}" for name, label in short.items() if label != name]
+        return Summary(" vs ".join(short.values()), key, _totals_by_model(frame), [], remarks)
     types = optional_cells(frame[frame["layer"] == schema.ROOT], "type")
-    return str(notes.facts(frame).get("model") or next(filter(None, types), "Model"))
-
-
-def _facts(frame: pd.DataFrame) -> list[str]:
-    texts = list(settings(frame).values())
-    return ["only some layers", *texts] if is_part_of_a_model(frame) else texts
-
-
-def _notes(frame: pd.DataFrame) -> list[Note]:
-    return [
-        *(Note(f"Unknown ({topic}):", text) for topic, text in notes.reasons(frame).items()),
-        *(Note("", text) for text in notes.assumptions(frame)),
-    ]
+    title = str(notes.facts(frame).get("model") or next(filter(None, types), "Model"))
+    facts = [*([FILTERED] if is_part_of_a_model(frame) else []), *settings(frame).values()]
+    peaks = _peaks(frame) if kind == "layer" else []
+    return Summary(title, facts, _totals(frame), peaks, remarks)
 
 
 def _known(value: Any) -> int | None:
@@ -132,7 +114,7 @@ def _trainable(trainable: int, params: int) -> str:
 
 def _dtypes(frame: pd.DataFrame) -> str:
     """The dtypes that hold a hundredth of the weights or more, largest first."""
-    sizes = headline.bytes_by_dtype(frame)
+    sizes = aggregate.bytes_by_dtype(frame)
     large = [dtype for dtype, size in sizes.items() if size * 100 > sum(sizes.values())]
     return schema.abridged(large, _DTYPES_NAMED)
 
@@ -144,7 +126,7 @@ def _totals_by_model(frame: pd.DataFrame) -> list[Total]:
         for model, rows in side_by_side.split(frame).items()
     }
     first = next(iter(sums))
-    short = short_names(list(sums))
+    short = short_model_names(list(sums))
 
     def remark(model: str) -> str:
         if model == first:
@@ -161,9 +143,9 @@ def _totals_by_model(frame: pd.DataFrame) -> list[Total]:
 
 def _peaks(frame: pd.DataFrame) -> list[Peak]:
     """The pass that was asked about keeps its row, or the other's verdict would stand for both."""
-    known = headline.known_peaks(frame)
+    known = peak.known_peaks(frame)
     return [
-        _peak(name, known[name].figures if name in known else None)
+        _peak(name, known.get(name))
         for name in PASS_LABELS
         if name in known or name == fit.asked_pass(frame)
     ]

@@ -14,12 +14,14 @@ import pandas as pd
 from nbsize.output.files import replacing
 from nbsize.records.errors import unknown_choice
 from nbsize.records.trace import PassName
+from nbsize.report import fit, frames
+from nbsize.report.migration import migrated
 from nbsize.widget import bundles
-from nbsize.widget.advice_rows import ListedAdvice
 from nbsize.widget.explorer_data import TIMELINE, ExplorerData
-from nbsize.widget.stand_in import static_html
-from nbsize.widget.timelines import encode_timeline, matched_timeline
-from nbsize.widget.verdicts import WordedVerdict, budget_bytes, worded_verdicts
+from nbsize.widget.header import Peak
+from nbsize.widget.static_table import static_html
+from nbsize.widget.verdicts import ListedAdvice, WordedVerdict, budget_bytes, worded_verdicts
+from nbsize.widget.wire import encode_timeline
 
 _PAGE = """\
 <!doctype html>
@@ -117,7 +119,7 @@ def to_html(
     budget = budget_bytes(data.frame, memory)
     timelines = {}
     if timeline is not None:
-        name, steps = matched_timeline(timeline, data.summary.peaks)
+        name, steps = _matched_timeline(timeline, data.summary.peaks)
         timelines[name] = encode_timeline(steps)
     listed = None if advice is None else ListedAdvice.of(advice, data.frame, budget)
     report = HtmlReport(data, budget, {"metric": data.table.metric}, timelines, listed)
@@ -126,3 +128,23 @@ def to_html(
 
 def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def _matched_timeline(timeline: pd.DataFrame, peaks: list[Peak]) -> tuple[PassName, pd.DataFrame]:
+    """A user's timeline frame, and which of a report's peaks it leads up to."""
+    if not isinstance(timeline, pd.DataFrame):
+        raise TypeError(
+            f"timeline must be the frame that nbsize.timeline returns, not {timeline!r}."
+        )
+    steps = migrated(frames.normalized(timeline, "timeline"))
+    frames.require(steps, ["step", "phase", "live_bytes", "overhead_bytes"], "timeline=")
+    steps = steps.sort_values("step")
+    if steps["step"].tolist() != list(range(max(len(steps), 1))):
+        raise ValueError("timeline= needs every row that nbsize.timeline returned.")
+    name = fit.timeline_pass(steps)
+    if not any(peak.name == name and peak.peak == steps["live_bytes"].max() for peak in peaks):
+        raise ValueError(
+            "The timeline's peak is not one of the frame's. Give nbsize.timeline the same model, "
+            "inputs and options."
+        )
+    return name, steps

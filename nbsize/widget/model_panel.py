@@ -6,9 +6,11 @@ as the state is ``stale``. So a kernel that is busy, interrupted or gone leaves 
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import pandas as pd
 
 from nbsize.output import progress
 from nbsize.records import notes
@@ -16,11 +18,10 @@ from nbsize.records.errors import TraceError, one_line
 from nbsize.records.paths import with_short_paths
 from nbsize.records.trace import PassName
 from nbsize.records.units import format_bytes
-from nbsize.report import headline, needs
-from nbsize.widget.advice_rows import ListedAdvice
+from nbsize.report import needs
 from nbsize.widget.choices import CONTROLS, Choices, Value
-from nbsize.widget.explored import Explored, Traced
-from nbsize.widget.timelines import encode_timeline
+from nbsize.widget.verdicts import ListedAdvice
+from nbsize.widget.wire import encode_timeline
 
 if TYPE_CHECKING:
     from nbsize.widget.explorer import Explorer
@@ -29,6 +30,35 @@ _BUDGET_TOOLTIP = "The free memory that the job must fit in. Leave it empty for 
 #: The one among the usual controls that has no box, and so comes after those that have.
 _LAST = "checkpointing"
 _LAST_GOOD = "The figures are from the last trace that worked."
+
+
+class Traced(Protocol):
+    """One trace of a model. Nothing here runs the model again."""
+
+    @property
+    def sequence_length(self) -> int | None:
+        """None unless the inputs are sequences."""
+
+    @property
+    def applicable(self) -> Collection[str]:
+        """The controls that could make a difference, and ``tp_plan`` if it has one."""
+
+    def layers(self) -> pd.DataFrame: ...
+
+    def tensors(self) -> pd.DataFrame: ...
+
+    def timeline(self, name: PassName) -> pd.DataFrame: ...
+
+    def lifetimes(self, name: PassName) -> pd.DataFrame:
+        """Each allocation, with the steps of the timeline in which it is alive."""
+
+
+class Explored(Protocol):
+    """A model and its inputs, from ``api/explored_model.py``. ``options`` are ``frame``'s."""
+
+    def trace(self, options: Mapping[str, Any]) -> Traced: ...
+
+    def advise(self, options: Mapping[str, Any], budget: int) -> pd.DataFrame: ...
 
 
 class ModelPanel:
@@ -166,9 +196,7 @@ class ModelPanel:
             self._explorer._publish()
 
     def _trace(self) -> None:
-        self._show(self._model.trace(self._choices.options()))
-
-    def _show(self, traced: Traced) -> None:
+        traced = self._model.trace(self._choices.options())
         with self._explorer._showing(traced.layers(), traced.tensors()):
             self._traced, self._is_stale, self._doing = traced, False, ""
             self._follow_sizes()
@@ -201,7 +229,7 @@ class ModelPanel:
         return name in self._traced.applicable or is_set or name in self._choices.chosen
 
     def _budget_field(self) -> dict[str, Any]:
-        card = headline.card_memory(self._explorer._data.frame)
+        card = needs.card_memory(self._explorer._data.frame)
         return {
             "name": "memory",
             "kind": "text",

@@ -1,17 +1,18 @@
-"""The words for each pass's verdict. The browser only shows them."""
+"""The words for each pass's verdict and for each row of advice. The browser only shows them."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from nbsize.analysis.verdict import PASS_LABELS, Outcome, Verdict
+from nbsize.analysis.verdict import PASS_LABELS, Outcome, Verdict, within_card
 from nbsize.hardware.card_names import parse_amount
-from nbsize.records import notes
+from nbsize.records import notes, schema
 from nbsize.records.trace import PassName
 from nbsize.records.units import format_bytes
-from nbsize.report import fit, headline
-from nbsize.report.wholeness import is_part_of_a_model
+from nbsize.report import fit, frames, needs
+from nbsize.report.hierarchy import is_part_of_a_model
+from nbsize.report.migration import migrated
 from nbsize.widget.header import Peak
 
 
@@ -31,6 +32,62 @@ class WordedVerdict:
     caveat: str
 
 
+@dataclass(frozen=True)
+class AdviceRow:
+    change: str
+    #: As JSON.
+    options: str
+    outcome: str
+    #: The verdict in a few words, and in full.
+    text: str
+    reason: str
+    extra_flops: float | None
+    effect: str
+    code: str
+
+
+@dataclass(frozen=True)
+class ListedAdvice:
+    """The frame of ``nbsize.advise``, as the explorer lists it."""
+
+    rows: list[AdviceRow]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, advice: pd.DataFrame, frame: pd.DataFrame, budget: int | None) -> "ListedAdvice":
+        """``frame`` and ``budget`` are those that it will be shown beside."""
+        if not isinstance(advice, pd.DataFrame):
+            raise TypeError(f"advice must be the frame that nbsize.advise returns, not {advice!r}.")
+        frames.require(advice, ["change", "required_bytes", "spare_bytes"], "advice=")
+        advice = migrated(advice)
+        frames.require(advice, schema.ADVICE_COLUMNS, "advice=")
+        available = budget and within_card(budget, needs.card_of(frame))
+        if not _is_for(advice, available):
+            raise ValueError(
+                "The advice is for another budget than the report. Pass the same memory to both."
+            )
+        rows = [
+            AdviceRow(
+                str(row["change"]),
+                str(row["options"]),
+                str(row["outcome"]),
+                _few_words(
+                    row["outcome"],
+                    available and available - int(row["required_bytes"]),
+                    None if pd.isna(row["spare_bytes"]) else int(row["spare_bytes"]),
+                ),
+                str(row["reason"]),
+                None if pd.isna(row["extra_flops"]) else float(row["extra_flops"]),
+                str(row["effect"]),
+                "" if pd.isna(row["code"]) else str(row["code"]),
+            )
+            for row in advice.to_dict("records")
+        ]
+        # The header has the model's own notes, and a verdict that follows the applied change.
+        shown = {notes.facts(advice).get("verdict"), *notes.assumptions(frame)}
+        return cls(rows, [text for text in notes.assumptions(advice) if text not in shown])
+
+
 def given_bytes(memory: Any) -> int | None:
     return None if memory is None or memory == "" else parse_amount(memory)
 
@@ -38,7 +95,7 @@ def given_bytes(memory: Any) -> int | None:
 def budget_bytes(frame: pd.DataFrame, memory: Any) -> int | None:
     """``memory``, or else that of the frame's card."""
     given = given_bytes(memory)
-    return headline.card_memory(frame) if given is None else given
+    return needs.card_memory(frame) if given is None else given
 
 
 def worded_verdicts(
@@ -48,10 +105,10 @@ def worded_verdicts(
     if budget is None or not peaks:
         return []
     found = fit.verdicts(frame, f"{budget}B")
-    return [_worded(frame, peak.name, found[peak.name]) for peak in peaks]
+    return [_worded(frame, each.name, found[each.name]) for each in peaks]
 
 
-def few_words(outcome: str, room: int | None, spare: int | None) -> str:
+def _few_words(outcome: str, room: int | None, spare: int | None) -> str:
     """``room`` is what the budget leaves before the margin, and ``spare`` after it."""
     if outcome == "fits" and spare is not None:
         return f"Fits, {format_bytes(spare)} spare{'' if spare == room else ' after margin'}"
@@ -63,13 +120,16 @@ def few_words(outcome: str, room: int | None, spare: int | None) -> str:
 
 
 def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerdict:
-    text = few_words(verdict.outcome, verdict.room_bytes, verdict.spare_bytes)
+    text = _few_words(verdict.outcome, verdict.room_bytes, verdict.spare_bytes)
     if verdict.steps_until_full is not None:
         text += f", out of memory in {verdict.steps_until_full:,} steps"
     explained_by_notes = {
         "unknown": bool(notes.reasons(frame)) and not is_part_of_a_model(frame),
         "leaks": bool(notes.assumptions(frame)),
     }
+    caveat = "" if explained_by_notes.get(verdict.outcome) else verdict.caveat
+    # After CSV the header has no notes, so the verdict itself must name what was assumed.
+    premises = [] if notes.facts(frame) else verdict.premises
     is_narrow = verdict.outcome == "may fit" and verdict.need.margin is not None
     return WordedVerdict(
         name,
@@ -79,5 +139,13 @@ def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerd
         is_narrow or verdict.outcome == "does not fit",
         text,
         verdict.headline(PASS_LABELS[name]),
-        "" if explained_by_notes.get(verdict.outcome) else verdict.caveat,
+        " ".join([caveat, *premises]).strip(),
     )
+
+
+def _is_for(advice: pd.DataFrame, budget: int | None) -> bool:
+    """A row's required, margin and spare bytes add up to the budget that it was made for."""
+    if budget is None:
+        return advice.empty
+    budgets = advice["required_bytes"] + advice["margin_bytes"] + advice["spare_bytes"]
+    return bool((budgets.dropna() == budget).all())

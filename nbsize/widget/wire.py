@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbsize.records import schema
+
 _WORD = 8
 
 
@@ -36,3 +38,19 @@ def encode(meta: Mapping[str, Any], cells: pd.DataFrame) -> bytes:
     parts = [len(header).to_bytes(_WORD, "little"), header, *places]
     # The fastest level, because the kernel and the browser are usually on the same machine.
     return gzip.compress(b"".join(parts), compresslevel=1, mtime=0)
+
+
+def encode_timeline(timeline: pd.DataFrame, lifetimes: pd.DataFrame | None = None) -> list[bytes]:
+    """For ``js/src/model/timeline.ts``. Without ``lifetimes`` it has totals, but no tensors."""
+    columns = schema.categories_in(timeline.columns)
+    stack = [name for name in schema.in_stack_order(columns) if timeline[name].any()]
+    meta = {
+        "categories": [
+            {"name": name, "label": columns[name].label, "colour": columns[name].colour}
+            for name in stack
+        ],
+        "overhead": int(timeline["overhead_bytes"].iloc[0]),
+    }
+    described = [name for name in ("phase", "layer", "op", "source") if name in timeline]
+    tables = [encode(meta, timeline[[*described, *stack, "live_bytes"]])]
+    return tables if lifetimes is None else [*tables, encode({}, lifetimes)]

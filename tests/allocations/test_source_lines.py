@@ -11,11 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import nbsize
-from nbsize.analysis.allocation_frames import lifetimes_frame
-from nbsize.analysis.live_bytes import timeline_frame
-from nbsize.analysis.source_names import source_texts
+from nbsize.analysis.pass_frames import lifetimes_frame, timeline_frame
 from nbsize.analysis.verdict import Need
 from nbsize.options.declared import parse_for_one_pass
+from nbsize.records.paths import source_texts
 from nbsize.run.session import Session
 from tests.awkward_models import Net
 from tests.plain_loop import allocator_peak, held_bytes

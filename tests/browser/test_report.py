@@ -165,7 +165,9 @@ def test_chooses_columns_that_explain_themselves(net):
     net.whole.get_by_role("checkbox", name="Type type").uncheck()
     net.press("Escape")
     header = net.grid.get_by_role("button", name="Gradients")
-    expect(header).to_have_attribute("title", "grad_bytes\nThe gradients of the layer's parameters.")
+    expect(header).to_have_attribute(
+        "title", "grad_bytes\nThe gradients of the layer's parameters."
+    )
     expect(net.cells("embed").last).to_have_text("8.00 KiB")
     expect(net.grid.get_by_role("columnheader", name="Type")).to_have_count(0)
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from nbsize.api.compare import compare
 from nbsize.records import notes, schema
 from nbsize.report import charts
-from nbsize.report.charts.catalog import CHARTS
+from nbsize.report.charts import CHARTS
 from nbsize.report.charts.treemap import Box, squarify
 from tests.report.examples import layer_frame, through_csv, tied_tensors, trained, two_blocks
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbsize.records import notes
+from nbsize.report.names import shortened
 from nbsize.report.settings import settings as settings_of
-from nbsize.report.short_names import shortened
 from tests.report.examples import two_blocks
 
 

@@ -9,7 +9,7 @@ from nbsize.api.compare import compare
 from nbsize.records import notes
 from nbsize.records.schema import ROOT
 from nbsize.report.frames import kind_of
-from nbsize.report.wholeness import is_part_of_a_model
+from nbsize.report.hierarchy import is_part_of_a_model
 from tests.report.examples import layer_frame, through_csv, tied_tensors, two_blocks
 from tests.report.test_charts import sweep, timeline
 
@@ -101,7 +101,7 @@ def test_a_renamed_copy_is_not_added():
 
 
 def test_files_that_were_joined():
-    with pytest.raises(ValueError, match="header stands among the rows"):
+    with pytest.raises(ValueError, match="header appears again among the rows"):
         read(2 * model().to_csv(index=False)).size_report.totals()
 
 
@@ -139,7 +139,7 @@ def test_thousands_separators(marks):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("layer,params\na,160.400\nb,12", "If the dot parts thousands"),
+        ("layer,params\na,160.400\nb,12", "If the dot separates thousands"),
         ('layer,activation_mb\na,"1,234"', "'1,234' is ambiguous"),
         ("layer;params\na;1", "sep=';'"),
         ("layer\tparams\na\t1", r"sep='\\t'"),

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 import nbsize
-from nbsize.analysis.source_names import source_texts
-from nbsize.records.paths import short_path, with_short_paths
+from nbsize.records.paths import short_path, source_texts, with_short_paths
 from tests.allocations.snapshots import CALL, alloc, oom, stack, write
 from tests.awkward_models import Net
 from tests.checkpoints.files import hollow_safetensors

@@ -1,4 +1,4 @@
-/** Live memory through a pass, as nbsize/widget/timelines.py sends it. */
+/** Live memory through a pass, as nbsize/widget/wire.py sends it. */
 import { type Cells, textAt } from "./data";
 import { decodeTable, type WireTable } from "./decode";
 

@@ -5,9 +5,12 @@ a text colour, a background or a top-level config: a theme can, and the charts c
 """
 
 import importlib.util
+import inspect
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import altair as alt
 import pandas as pd
@@ -15,20 +18,55 @@ import pandas as pd
 from nbsize.output import files
 from nbsize.records.errors import unknown_choice
 from nbsize.report import frames
-from nbsize.report.charts.catalog import charts_for
-
-__all__ = ["chart", "kinds", "save"]
+from nbsize.report.charts import bars, compare, stacks, sweep, timeline, treemap
 
 _FORMATS = ("svg", "png", "pdf")
 _PNG_SCALE = 2
 _MARGIN = 16
 
 
+class Chart(NamedTuple):
+    frames: tuple[str, ...]
+    #: On its button in the explorer.
+    label: str
+    #: Takes a normalized frame, then the chart's options.
+    draw: Callable[..., alt.LayerChart]
+    #: Whether a normalized frame has what ``draw`` needs.
+    has_figures: Callable[[pd.DataFrame], bool]
+
+    @property
+    def options(self) -> list[str]:
+        return list(inspect.signature(self.draw).parameters)[1:]
+
+
+def _of_allocations(label: str, column: str, noun: str) -> Chart:
+    has_figures = partial(frames.are_known, columns=["bytes", column])
+    return Chart(("allocations",), label, partial(stacks.allocations, column, noun), has_figures)
+
+
+#: By kind. The first for a kind of frame is its default.
+CHARTS = {
+    "layers": Chart(("layer", "tensor"), "Largest", bars.layers, bars.has_amounts),
+    "by_block": Chart(("layer", "tensor"), "By block", bars.by_block, bars.has_amounts),
+    "by_type": Chart(("layer", "tensor"), "By type", bars.by_type, bars.has_types),
+    "by_dtype": Chart(("layer", "tensor"), "By dtype", bars.by_dtype, bars.has_dtypes),
+    "treemap": Chart(("layer", "tensor"), "Treemap", treemap.treemap, bars.has_amounts),
+    "training": Chart(("layer",), "Training memory", stacks.training, stacks.has_training_figures),
+    "peak": Chart(("layer",), "Peaks", stacks.peak, stacks.has_peak_figures),
+    "timeline": Chart(("timeline",), "Timeline", timeline.timeline, timeline.has_figures),
+    "by_line": _of_allocations("By line", "source", "line"),
+    "by_layer": _of_allocations("By layer", "layer", "layer"),
+    "by_op": _of_allocations("By op", "op", "op"),
+    "sweep": Chart(("sweep",), "Sweep", sweep.sweep, sweep.has_figures),
+    "compare": Chart(("compare",), "Comparison", compare.compare, bars.has_amounts),
+}
+
+
 def chart(frame: pd.DataFrame, kind: str | None = None, **options: Any) -> alt.LayerChart:
     """Draw one of ``kinds(frame)``, by default the first."""
     rows = frames.normalized(frame)
     frame_kind = frames.kind_of(rows)
-    choices = charts_for(frame_kind)
+    choices = {name: each for name, each in CHARTS.items() if frame_kind in each.frames}
     if not choices:
         raise ValueError(f"There is no chart of {frame_kind}. Display the frame itself.")
     if kind is None:
@@ -49,8 +87,8 @@ def chart(frame: pd.DataFrame, kind: str | None = None, **options: Any) -> alt.L
 def kinds(frame: pd.DataFrame) -> list[str]:
     """The charts for which the frame has the figures."""
     rows = frames.normalized(frame)
-    choices = charts_for(frames.kind_of(rows))
-    return [kind for kind, record in choices.items() if record.has_figures(rows)]
+    kind = frames.kind_of(rows)
+    return [name for name, each in CHARTS.items() if kind in each.frames and each.has_figures(rows)]
 
 
 def save(drawn: alt.LayerChart, path: str | os.PathLike[str]) -> None:

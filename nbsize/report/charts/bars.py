@@ -5,9 +5,9 @@ import pandas as pd
 
 from nbsize.records import colours
 from nbsize.report import aggregate, frames
-from nbsize.report.blocks import repeat_label
 from nbsize.report.charts import style
 from nbsize.report.charts.style import Quantity
+from nbsize.report.hierarchy import repeat_label
 
 DEFAULT_BARS = 15
 CUT_OPACITY = 0.45
@@ -118,7 +118,11 @@ def amount_axis(quantity: Quantity, end: float, start: float = 0) -> alt.X:
 
 def name_position() -> alt.Y:
     scale = alt.Scale(paddingInner=0.25, paddingOuter=0.15)
-    return alt.Y("label:N", sort=None, axis=style.name_axis(), scale=scale)
+    # The labels have no limit, since `with_labels` has shortened them.
+    axis = alt.Axis(
+        title=None, domain=False, ticks=False, labelPadding=8, labelFontSize=11, labelLimit=0
+    )
+    return alt.Y("label:N", sort=None, axis=axis, scale=scale)
 
 
 def _by_column(frame: pd.DataFrame, column: str, by: str, n: int) -> alt.LayerChart:

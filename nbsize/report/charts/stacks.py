@@ -1,4 +1,4 @@
-"""Stacked bars: what training holds for each layer, and what is alive at the peaks."""
+"""Stacked bars: training memory by layer, the two peaks, and the allocations at a peak."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,10 @@ from nbsize.records import colours, schema
 from nbsize.records.units import format_bytes
 from nbsize.report import fit, frames
 from nbsize.report import peak as peaks
-from nbsize.report.charts import bars, style
+from nbsize.report.charts import bars, stacks, style
 from nbsize.report.charts.style import Quantity
-from nbsize.report.wholeness import PART_OF_A_MODEL, is_part_of_a_model
+from nbsize.report.hierarchy import PART_OF_A_MODEL, is_part_of_a_model
+from nbsize.report.migration import migrated
 
 #: By column, the label and colour of a part of a stack.
 _Parts = Mapping[str, tuple[str, str]]
@@ -89,11 +90,6 @@ def peak(
     return style.assemble(stacked(table, parts, quantity, end, limit), heading, alt.Step(44))
 
 
-def _leak(frame: pd.DataFrame) -> list[str]:
-    growth = frame["growth_bytes"].sum() if "growth_bytes" in frame else 0
-    return [f"Memory grows by {format_bytes(growth)} with each step"] if growth else []
-
-
 def stacked(
     table: pd.DataFrame, parts: _Parts, quantity: Quantity, end: float, budget: int | None = None
 ) -> list[alt.Chart]:
@@ -138,3 +134,29 @@ def stacked(
     )
     labels = pd.DataFrame(totals, columns=["name", "amount", "text"])
     return [drawn, *bars.labels_and_budget(labels, end, budget, quantity)]
+
+
+def allocations(
+    column: str, noun: str, frame: pd.DataFrame, n: int = bars.DEFAULT_BARS
+) -> alt.LayerChart:
+    """A bar for each value of ``column``, split by category."""
+    frames.require(frame, [column], "This chart")
+    frame = migrated(frame)
+    style.require_known(frame, ["bytes"])
+    categories = frame.get("category", pd.Series(pd.NA, frame.index, dtype="string")) + "_bytes"
+    categories = categories.where(categories.isin(schema.CATEGORY_COLUMNS), schema.UNCLASSIFIED)
+    keys = [frame[column].fillna(f"(no {noun})"), categories]
+    sizes = frame["bytes"].astype(float).groupby(keys, sort=False).sum().unstack(fill_value=0)
+    parts = {name: part for name, part in stacks.CATEGORIES.items() if name in sizes}
+    table, other = bars.largest(sizes[list(parts)], sizes.sum(axis="columns"), n)
+    end = bars.axis_end(table.sum(axis="columns"), other)
+    quantity = Quantity.of_bytes("Memory", end)
+    heading = style.heading(
+        frame, f"Live memory by {noun}", style.total_remark(frame["bytes"], quantity)
+    )
+    return style.assemble(stacks.stacked(table, parts, quantity, end), heading, alt.Step(22))
+
+
+def _leak(frame: pd.DataFrame) -> list[str]:
+    growth = frame["growth_bytes"].sum() if "growth_bytes" in frame else 0
+    return [f"Memory grows by {format_bytes(growth)} with each step"] if growth else []

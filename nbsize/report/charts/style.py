@@ -1,6 +1,9 @@
-"""What all the charts share: legends, units, titles and labels."""
+"""What all the charts share: legends, units, titles, labels and display in a notebook."""
 
+import contextlib
+import importlib.util
 import itertools
+import sys
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,10 +17,9 @@ from nbsize.records.colours import GREY, PALETTE, VERMILION
 from nbsize.records.layer_columns import Unit
 from nbsize.records.units import bytes_unit, flops_unit, format_bytes, format_flops, parse_bytes
 from nbsize.report import frames
-from nbsize.report.charts.notebook_display import OfflineChart
-from nbsize.report.settings import settings
-from nbsize.report.short_names import shortened
-from nbsize.report.wholeness import is_part_of_a_model
+from nbsize.report.hierarchy import is_part_of_a_model
+from nbsize.report.names import shortened
+from nbsize.report.settings import FILTERED, settings
 
 WIDTH = 560
 HEIGHT = 300
@@ -27,6 +29,15 @@ _SUBTITLE_WIDTH = 105
 #: One remark or setting may take this many lines. An error's text can run to pages.
 _MOST_LINES = 3
 DOT = " · "
+
+_MIME_TYPE = "application/vnd.vegalite.v5+json"
+_SCHEMA = "https://vega.github.io/schema/vega-lite/v5.json"
+#: These draw Altair's own output in their own way.
+_OTHER_HOSTS = ("marimo", "google.colab")
+_NO_RENDERER = (
+    "A Vega-Lite chart. To see it where that is not supported, install vl-convert-python or call "
+    'altair.renderers.enable("html").'
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,51 @@ class Quantity:
         )
 
 
+class _ShownOffline(alt.TopLevelMixin):
+    """Shows in a notebook without a network, where Altair's own HTML fetches Vega from a CDN.
+
+    JupyterLab and Notebook 7 ship with Vega, and draw a bare spec under its MIME type. They know
+    that type only up to Vega-Lite 5, and our charts use nothing newer. HTML must be left out, since
+    they would prefer it.
+    """
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> Any:
+        is_default = (alt.renderers.active, alt.data_transformers.active) == ("default", "default")
+        if not is_default or any(host in sys.modules for host in _OTHER_HOSTS):
+            return super()._repr_mimebundle_(*args, **kwargs)
+        spec = self.to_dict()
+        bundle: dict[str, Any] = {
+            _MIME_TYPE: spec | {"$schema": _SCHEMA},
+            "text/plain": _NO_RENDERER,
+        }
+        # For nbconvert and GitHub. Where this adds no picture, JupyterLab does once it has drawn.
+        if importlib.util.find_spec("vl_convert"):
+            import vl_convert
+
+            with contextlib.suppress(ValueError):
+                bundle["image/png"] = vl_convert.vegalite_to_png(spec, allowed_base_urls=[])
+        return bundle
+
+    # Vega-Lite would give both charts the first one's colours.
+    def __or__(self, other: Any) -> Any:
+        return _OfflineRow(**super().__or__(other)._kwds).resolve_scale(color="independent")
+
+    def __and__(self, other: Any) -> Any:
+        return _OfflineColumn(**super().__and__(other)._kwds).resolve_scale(color="independent")
+
+
+class OfflineChart(_ShownOffline, alt.LayerChart):
+    """A ``LayerChart`` in all but its display. Altair's methods return copies of the same class."""
+
+
+class _OfflineRow(_ShownOffline, alt.HConcatChart):
+    pass
+
+
+class _OfflineColumn(_ShownOffline, alt.VConcatChart):
+    pass
+
+
 def drawn_metric(frame: pd.DataFrame, by: str | None) -> str:
     """``by`` once checked. The default is the weights, or what a model without any does have."""
     name = frames.metric(frame, by)
@@ -105,7 +161,7 @@ def heading(frame: pd.DataFrame, text: str, *remarks: str) -> alt.Title:
     """
     about = [str(notes.facts(frame).get("model") or ""), *settings(frame).values()]
     if is_part_of_a_model(frame) and any(about):
-        about.insert(1, "only some layers")
+        about.insert(1, FILTERED)
     subtitle = [*_flowed(about), *(line for remark in remarks for line in _wrapped(remark))]
     return alt.Title(
         text,
@@ -132,18 +188,6 @@ def with_labels(rows: pd.DataFrame) -> pd.DataFrame:
     names = [str(name) for name in rows["name"]]
     labels = shortened(names, _LONGEST_LABEL)
     return rows.assign(label=[labels[name] for name in names])
-
-
-def name_axis() -> alt.Axis:
-    """It cuts nothing, since ``with_labels`` has."""
-    return alt.Axis(
-        title=None,
-        domain=False,
-        ticks=False,
-        labelPadding=8,
-        labelFontSize=11,
-        labelLimit=0,
-    )
 
 
 def colour_by(

@@ -11,11 +11,10 @@ import pandas as pd
 
 from nbsize.records import colours
 from nbsize.report import aggregate
-from nbsize.report.blocks import repeat_label
 from nbsize.report.charts import style
 from nbsize.report.charts.style import Quantity
-from nbsize.report.hierarchy import hierarchy
-from nbsize.report.short_names import shortened
+from nbsize.report.hierarchy import hierarchy, repeat_label
+from nbsize.report.names import shortened
 
 _HEIGHT = 360
 #: A part of the model that holds more than this share is split into its own parts.

@@ -1,19 +1,45 @@
-"""Which layers a summary lists, and the text of each cell."""
+"""The text summary's table: which layers it lists, the text of each cell, and its layout."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
 
 from nbsize.records import schema
+from nbsize.records.schema import SHAPE_PATTERN
 from nbsize.records.units import format_bytes
 from nbsize.report import aggregate
-from nbsize.report.hierarchy import Hierarchy, hierarchy, optional_cells
-from nbsize.report.layer_range import Pattern, in_range
+from nbsize.report.hierarchy import (
+    Hierarchy,
+    Pattern,
+    hierarchy,
+    in_range,
+    never_called,
+    optional_cells,
+)
+from nbsize.report.names import printable
 
 UNKNOWN = "?"
+
+#: In a table that is too wide, names and text first wrap down to these widths. Shapes stay whole.
+_SNUG_LAYER, _SNUG_TEXT = 24, 10
+#: Then they narrow to each of these (layer, text) widths in turn. Numbers are the last to wrap.
+_TIGHTER = ((20, 7), (6, 6))
+#: A long list of connections wraps at this width even where there is room.
+_WIDEST_TEXT = 40
+_GAP = 2
+_ASCII_GUIDES = str.maketrans("├└│", "+`|")
+#: A shape wraps as a whole, together with the comma that follows it in a list.
+_SHAPE = re.compile(SHAPE_PATTERN.pattern + ",?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +67,27 @@ class Listing:
     #: The line of each one's parent, or None if that is not listed.
     parents: list[int | None]
     fields: list[Field]
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A name after its tree guides, which carry on beside it when it wraps."""
+
+    guide: str
+    continuation: str
+    label: Text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, len(self.guide) + self.label.cell_len)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # In a deep tree the outer guides give way, so that the name keeps some room.
+        cut = max(0, len(self.guide) - options.max_width // 2)
+        room = max(1, options.max_width - len(self.guide) + cut)
+        for number, line in enumerate(self.label.wrap(console, room, overflow="fold")):
+            guide = self.continuation if number else self.guide
+            guide = guide.translate(_ASCII_GUIDES) if options.ascii_only else guide
+            yield Text.assemble((guide[cut:], "dim"), line, no_wrap=True, overflow="crop")
 
 
 def build_listing(
@@ -75,7 +122,7 @@ def build_listing(
     fields = []
     traced = any(optional_cells(frame, "output_shape"))
     if traced:
-        unused = _unused(frame, tree)
+        unused = never_called(frame, tree)
         shapes = zip(own("output_shape"), nodes, strict=True)
         fields.append(Field("Output shape", [_output(text, unused[n]) for text, n in shapes]))
     if extras.shapes or (not traced and any(own("weight_shape"))):
@@ -103,21 +150,40 @@ def build_listing(
     return Listing(names, [tree.types[node] for node in nodes], parents, fields)
 
 
+def layer_table(listing: Listing, width: int) -> Table:
+    """Cells are ``Text``, never strings, which rich would read as markup."""
+    branches = _branches(listing)
+    header = "Layer (type)" if any(listing.types) else "Layer"
+    natural = [max([len(header), *(len(b.guide) + b.label.cell_len for b in branches)])]
+    for field in listing.fields:
+        natural.append(min(max(map(cell_len, [field.header, *field.cells])), _WIDEST_TEXT))
+    numeric = [False, *(field.numeric for field in listing.fields)]
+    snug = [_SNUG_LAYER, *map(_snug_width, listing.fields)]
+    tighter = [
+        [layer, *(_snug_width(field) if field.numeric else text for field in listing.fields)]
+        for layer, text in _TIGHTER
+    ]
+    room = width - _GAP * len(listing.fields)
+    widths = natural
+    # The widths are set here, because rich would wrap numbers as readily as text.
+    for floors in (snug, *tighter, [1] * len(natural)):
+        widths = _narrowed(widths, floors, room)
+
+    table = Table(box=box.HORIZONTALS, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
+    headers = [header, *(field.header for field in listing.fields)]
+    for title, is_number, column_width in zip(headers, numeric, widths, strict=True):
+        table.add_column(
+            title, justify="right" if is_number else "left", width=column_width, overflow="fold"
+        )
+    for line, branch in enumerate(branches):
+        table.add_row(branch, *(Text(printable(field.cells[line])) for field in listing.fields))
+    return table
+
+
 def _output(shape: str | None, unused: bool) -> str:
     if shape is None:
         return "unused" if unused else ""
     return "multiple" if schema.CALL_SEPARATOR in shape else shape
-
-
-def _unused(frame: pd.DataFrame, tree: Hierarchy) -> list[bool]:
-    """For each layer, whether nothing in it was called. A ModuleList never is called itself."""
-    unused = [True] * len(tree.layers)
-    calls = zip(tree.positions(frame["layer"]), optional_cells(frame, "calls"), strict=True)
-    for node, count in calls:
-        while count != 0 and node >= 0 and unused[node]:
-            unused[node] = False
-            node = tree.parents[node]
-    return unused
 
 
 def _trainable(params: int | None, trainable: int | None) -> str:
@@ -163,3 +229,40 @@ def _relative(tree: Hierarchy, node: int, sources: list[int]) -> str:
             shared -= 1
         names.append(".".join(steps[shared:]))
     return schema.LIST_SEPARATOR.join(names)
+
+
+def _snug_width(field: Field) -> int:
+    """Enough for any number, or for any one shape."""
+    if field.numeric:
+        return max(map(len, [field.header, *field.cells]))
+    shapes = (shape for cell in field.cells for shape in _SHAPE.findall(cell))
+    return max([_SNUG_TEXT, *map(len, shapes)])
+
+
+def _narrowed(widths: list[int], floors: list[int], room: int) -> list[int]:
+    """Take from the column that is furthest above its floor, until they fit or none is."""
+    widths = list(widths)
+    while sum(widths) > room:
+        column = max(range(len(widths)), key=lambda c: widths[c] / floors[c])
+        if widths[column] <= floors[column]:
+            break
+        widths[column] -= 1
+    return widths
+
+
+def _branches(listing: Listing) -> list[_Branch]:
+    last_children = {parent: line for line, parent in enumerate(listing.parents)}
+    branches: list[_Branch] = []
+    for line, parent in enumerate(listing.parents):
+        kind = listing.types[line]
+        label = Text.assemble(
+            (printable(listing.names[line]), "bold" if line in last_children else ""),
+            (f" ({printable(kind)})" if kind else "", "cyan"),
+        )
+        if parent is None:
+            branches.append(_Branch("", "", label))
+            continue
+        above = branches[parent].continuation
+        guide, below = ("└ ", "  ") if last_children[parent] == line else ("├ ", "│ ")
+        branches.append(_Branch(above + guide, above + below, label))
+    return branches

@@ -13,7 +13,7 @@ from nbsize.report import fit, frames, needs
 from nbsize.report.charts import stacks, style
 from nbsize.report.charts.style import Quantity
 from nbsize.report.migration import migrated
-from nbsize.report.short_names import shortened
+from nbsize.report.names import shortened
 
 _COLUMNS = ("step", "live_bytes")
 #: By column, the title in a tooltip. A snapshot knows only some of them.

@@ -98,7 +98,7 @@ def _figures(frame: pd.DataFrame, column: str, budget: int | None) -> pd.DataFra
     if budget is None:
         return table
     name = _pass_of(frame, column)
-    verdicts = [judge(need, budget) for need in needs.of_sweep(frame, name)]
+    verdicts = [judge(of_row[name], budget) for _, of_row in needs.of_sweep(frame)]
     if column in _PASSES:
         table["exact"] += [verdict.need.margin or 0 for verdict in verdicts]
     return table.assign(

@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from nbsize.records.units import format_bytes, format_flops
-from nbsize.report.blocks import repeat_label
+from nbsize.report.hierarchy import repeat_label
 from nbsize.widget.explorer_data import ExplorerData
-from nbsize.widget.explorer_table import Heading, RowKind, Table
+from nbsize.widget.tables import Heading, RowKind, Table
 
 _ROWS = 10
 _FORMATS = {"bytes": format_bytes, "flops": format_flops}

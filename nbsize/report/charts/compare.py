@@ -4,11 +4,10 @@ import altair as alt
 import pandas as pd
 
 from nbsize.report import side_by_side
-from nbsize.report.blocks import fold, repeat_label
 from nbsize.report.charts import bars, style
 from nbsize.report.charts.style import Quantity
-from nbsize.report.hierarchy import hierarchy
-from nbsize.report.short_names import shortened
+from nbsize.report.hierarchy import fold, hierarchy, repeat_label
+from nbsize.report.names import shortened
 
 _LONGEST_NAME = 28
 
