@@ -173,7 +173,7 @@ def _traced_columns(footprints: Mapping[PassName, Footprint], layers: list[str])
         columns["activation_bytes"] = _of_category(made, "activation")
         columns["flops"] = forward.step_flops.by_layer(layers, forward_only=True)
         on_host = (_by_layer(footprint.at_host_peak) for footprint in footprints.values())
-        columns["host_peak_bytes"] = max(on_host, key=Counter.total)
+        columns["host_peak_bytes"] = max(on_host, key=lambda amounts: sum(amounts.values()))
     if inference:
         columns["kv_cache_bytes"] = _by_layer(item for item in inference.lifetimes if item.kv_cache)
     if train:

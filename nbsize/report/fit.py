@@ -14,7 +14,7 @@ from nbsize.records.errors import unknown_choice
 from nbsize.records.trace import PassName
 from nbsize.report import frames, needs, peak
 
-Memory = int | str | None
+Memory = float | str | None
 
 _PASS_OF_MODE: dict[str, PassName] = {"train": "train", "eval": "inference"}
 #: An allowance for the scratch memory of kernels, which differs from one card to another.

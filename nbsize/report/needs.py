@@ -25,7 +25,7 @@ Cells = Mapping[Any, Any]
 _OTHER_TOPIC: dict[PassName, str] = {"train": "inference", "inference": "training"}
 
 
-def layer_cells(frame: pd.DataFrame, cuda_context: int | str | None = None) -> dict[str, Any]:
+def layer_cells(frame: pd.DataFrame, cuda_context: float | str | None = None) -> dict[str, Any]:
     """Of a layer frame. It lacks the cells whose columns the frame lacks."""
     frame = migrated(frame)
     cells = {
@@ -39,7 +39,7 @@ def layer_cells(frame: pd.DataFrame, cuda_context: int | str | None = None) -> d
     return cells
 
 
-def of_layers(frame: pd.DataFrame, cuda_context: int | str | None = None) -> dict[PassName, Need]:
+def of_layers(frame: pd.DataFrame, cuda_context: float | str | None = None) -> dict[PassName, Need]:
     cells = layer_cells(frame, cuda_context)
     return {name: _of_cells(cells, name, _why_unknown(frame, name)) for name in PASS_LABELS}
 

@@ -105,7 +105,7 @@ def to_html(
     path: str | os.PathLike[str] | None = None,
     *,
     fragment: bool = False,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     metric: str | None = None,
     timeline: pd.DataFrame | None = None,
     advice: pd.DataFrame | None = None,

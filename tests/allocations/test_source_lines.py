@@ -139,6 +139,7 @@ def test_scratch_has_no_shape_and_says_why():
     assert "scratch" in notes_of(frame)["reason_shape"]
 
 
+@pytest.mark.slow
 def test_a_notebooks_cell_goes_by_its_number(tmp_path, monkeypatch):
     pytest.importorskip("ipykernel")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

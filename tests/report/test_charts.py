@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbsize.api.compare import compare
+from nbsize import compare
 from nbsize.records import notes, schema
 from nbsize.report import charts
 from nbsize.report.charts import CHARTS

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from nbsize.api.compare import compare
+from nbsize import compare
 from nbsize.records import notes
 from nbsize.records.schema import COMPARE_COLUMNS, LAYER_COLUMNS
 from tests.report.examples import layer_frame, through_csv, tied_tensors

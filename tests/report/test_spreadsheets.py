@@ -5,7 +5,7 @@ import io
 import pandas as pd
 import pytest
 
-from nbsize.api.compare import compare
+from nbsize import compare
 from nbsize.records import notes
 from nbsize.records.schema import ROOT
 from nbsize.report.frames import kind_of

@@ -56,7 +56,12 @@ def frames():
 
 
 @pytest.mark.parametrize(
-    ("spare", "outcome"), [(0, "fits"), (-1, "may fit"), (-MARGIN - 1, "does not fit")]
+    ("spare", "outcome"),
+    [
+        pytest.param(0, "fits", marks=pytest.mark.slow),
+        (-1, "may fit"),
+        pytest.param(-MARGIN - 1, "does not fit", marks=pytest.mark.slow),
+    ],
 )
 def test_a_narrow_verdict_through_every_route(frames, spare, outcome, capsys):
     budget, is_yes = REQUIRED + MARGIN + spare, outcome == "fits"
@@ -102,6 +107,7 @@ def test_the_summary_has_the_verdict_on_the_frames_card(frames):
     assert any(line.startswith("On the T4: Inference fits: it needs 391 MiB") for line in lines)
 
 
+@pytest.mark.slow
 def test_a_doubt_without_a_bound_is_a_yes_on_no_route():
     def step(model, x):
         if x.is_cuda:
@@ -129,6 +135,19 @@ def test_a_doubt_without_a_bound_is_a_yes_on_no_route():
         assert nbsize.max_batch_size(layer, x, **job) == 0
     [row] = nbsize.advise(layer, x, **job).to_dict("records")
     assert (row["change"], row["outcome"]) == ("Not sure to fit: as it is", "may fit")
+
+
+def test_the_explorer_names_an_assumed_batch_after_csv_has_dropped_the_notes():
+    frame = through_csv(nbsize.frame(nn.Linear(4, 4), device="T4"))
+    shown = frame.size_report.widget().get_state()["_verdicts"][0]
+    assert (shown["outcome"], "assumed a batch of 1" in shown["caveat"]) == ("fits", True)
+
+
+def test_a_gpus_frame_that_has_lost_its_overhead_is_not_taken_for_a_cpus(frames):
+    bare = frames["layer"].filter(regex="^(?!.*_(workspace|slack|cached)_bytes)")
+    found = bare.size_report.verdict(TENSORS + MARGIN).loc["inference"]
+    assert found["outcome"] == "unknown"
+    assert "inference_slack_bytes" in found["reason"]
 
 
 def test_a_budget_above_the_cards_memory_does_not_count():

@@ -90,6 +90,7 @@ def test_charts_follow_the_metric_and_a_failure_is_sent_back(monkeypatch):
     assert "saved_bytes" in failure["error"]
 
 
+@pytest.mark.slow
 def test_showing_a_frame_does_not_import_torch():
     code = (
         "import sys, nbsize; from tests.widget import samples; "

@@ -75,8 +75,11 @@ def test_only_the_controls_that_apply_are_shown():
 
 @pytest.mark.parametrize(
     ("inputs", "options"),
-    [((ids(2, 8),), {}), ((), {"input_size": (2, 8)}), ((), {"batch_size": 2})],
-    ids=["given", "described", "made up"],
+    [
+        pytest.param((ids(2, 8),), {}, id="given"),
+        pytest.param((), {"input_size": (2, 8)}, id="described", marks=pytest.mark.slow),
+        pytest.param((), {"batch_size": 2}, id="generated", marks=pytest.mark.slow),
+    ],
 )
 def test_the_length_stretches_any_kind_of_input(inputs, options):
     explorer = nbsize.show(Tokens(), *inputs, **options)

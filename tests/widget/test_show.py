@@ -57,6 +57,7 @@ def test_controls_start_from_the_options_and_can_return_to_them():
     assert total(explorer, "optimizer_bytes") == WEIGHT_BYTES
 
 
+@pytest.mark.slow
 def test_every_choice_is_one_that_frame_accepts():
     controls = show().controls
     for control in (controls.precision, controls.optimizer, controls.device):

@@ -1,0 +1,3 @@
+from nbsize.report.charts import CHARTS
+
+__all__ = ["CHARTS"]
