@@ -1,7 +1,7 @@
 """The safety margin: how much more memory a pass could need than nbsize predicts.
 
 It is the prediction error seen for that kind of job, plus what the trace's assumptions could add.
-``docs/verdicts.md`` says how the errors were chosen.
+``docs/reference/gpu-evidence.md`` says how the errors were chosen.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Undoing what a CSV file or a spreadsheet did to a frame, or saying what went wrong.
 
-``docs/reports.md`` lists what is promised. Where a file could be read in two ways, nbsize does not
-choose: the error says what to pass to ``read_csv``.
+``docs/reference/accessor.md`` lists what is promised. Where a file could be read in two ways,
+nbsize does not choose: the error says what to pass to ``read_csv``.
 """
 
 import re
@@ -109,7 +109,8 @@ def _flags(cells: pd.Series, column: Column) -> pd.Series:
 
 
 def _numbers(cells: pd.Series, column: Column) -> pd.Series:
-    numbers = cells if pd.api.types.is_numeric_dtype(cells) else _parsed(cells, column)
+    is_text = not pd.api.types.is_numeric_dtype(cells)
+    numbers = _parsed(cells, column) if is_text and cells.notna().any() else cells
     known = numbers.dropna().astype(float)
     fractions = known[known % 1 != 0]
     if column.dtype != "Int64" or fractions.empty:
@@ -141,10 +142,10 @@ def _parsed(cells: pd.Series, column: Column) -> pd.Series:
             raise ValueError("The header appears again among the rows, as if files were joined.")
         advice = f" {_NOTATION_ADVICE}" if re.fullmatch(r"[\d\W]*\d[\d\W]*", odd) else ""
         raise ValueError(f"Column {column.name!r} must hold numbers, not {odd!r}.{advice}")
-    unclear = texts[pd.concat(complete, axis="columns").nunique(axis="columns").to_numpy() > 1]
-    if len(unclear):
-        odd = unclear.iloc[0]
-        raise ValueError(f"In column {column.name!r}, {odd!r} is ambiguous. {_NOTATION_ADVICE}")
+    for other in complete[1:]:
+        if len(unclear := texts[(other != complete[0]).fillna(False)]):
+            odd = unclear.iloc[0]
+            raise ValueError(f"In column {column.name!r}, {odd!r} is ambiguous. {_NOTATION_ADVICE}")
     return complete[0]
 
 

@@ -235,6 +235,7 @@ def test_any_tail_of_a_random_run_follows_a_plain_count(path, seed):
     assert nbsize.allocations(path)["bytes"].sum() == max(expected)
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch(path):
     script = (
         "import sys, nbsize; nbsize.allocations(sys.argv[1]); nbsize.timeline(sys.argv[1]); "

@@ -44,12 +44,6 @@ class Screen:
     def click(self, button: str) -> None:
         self.whole.get_by_role("button", name=button, exact=True).click()
 
-    def double_click(self, locator: Any) -> None:
-        locator.dblclick()
-        # On any page, Playwright's two clicks reach a stock Firefox as single ones.
-        if self.page.context.browser.browser_type.name != "chromium":
-            locator.dispatch_event("dblclick")
-
     def sort_by(self, label: str) -> None:
         self.grid.get_by_role("columnheader", name=label).get_by_role("button").click()
 

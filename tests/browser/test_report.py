@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import pandas as pd
 import pytest
 
 from nbsize.widget.html import to_html
-from tests.browser.harness import Tab
+from tests.browser.harness import Tab, offline_tab
 from tests.browser.screen import Screen, expect
 from tests.widget import samples
 
@@ -19,9 +21,33 @@ NONE_IS_CUT = "all => all.every((each) => each.scrollWidth <= each.clientWidth)"
 DARK = re.compile(r"\bdark\b")
 
 
-@pytest.fixture(params=["chromium", "firefox"])
+#: For what could differ between engines: loading, layout, keys, drawing and printing. The other
+#: tests are of the explorer's own logic, and run in Chromium alone.
+in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+
+
+@pytest.fixture
 def browser(request: pytest.FixtureRequest) -> Any:
-    return request.getfixturevalue(request.param)
+    return request.getfixturevalue(getattr(request, "param", "chromium"))
+
+
+@pytest.fixture(scope="module")
+def tab_of(playwright: Any) -> Iterator[Callable[[Any], Tab]]:
+    """One tab for each browser, since opening one takes longer than most tests."""
+    with ExitStack() as stack:
+        yield cache(lambda browser: stack.enter_context(offline_tab(browser)))
+
+
+@pytest.fixture
+def tab(tab_of: Callable[[Any], Tab], browser: Any) -> Tab:
+    shared = tab_of(browser)
+    shared.blocked.clear()
+    shared.errors.clear()
+    shared.page.set_viewport_size({"width": 1300, "height": 1400})
+    shared.page.mouse.move(0, 0)
+    if browser.browser_type.name == "chromium":
+        shared.page.emulate_media(color_scheme="light")
+    return shared
 
 
 @pytest.fixture
@@ -43,6 +69,11 @@ def net_page() -> str:
     return to_html(samples.net())
 
 
+@pytest.fixture(scope="module")
+def net_fragment() -> str:
+    return to_html(samples.net(), fragment=True)
+
+
 @pytest.fixture
 def net(report: Opener, net_page: str) -> Screen:
     return report(net_page)
@@ -56,6 +87,7 @@ def go_dark(page: Any) -> None:
         page.add_style_tag(content=":root { color-scheme: dark }")
 
 
+@in_both_browsers
 def test_opens_largest_first_with_totals_and_marks(net):
     expect(net.names).to_have_text(LARGEST_FIRST)
     expect(net.cells("blocks")).to_have_text(
@@ -103,6 +135,7 @@ def test_folded_flat_and_type_views(net):
     expect(net.row("Linear")).to_contain_text(re.compile("8 layers.*15.2 KiB"))
 
 
+@in_both_browsers
 def test_drills_in_and_out_by_keyboard(net):
     net.grid.focus()
     net.press("ArrowDown", "Enter", "ArrowDown", "Enter")
@@ -145,6 +178,7 @@ def test_what_is_highlighted_is_what_is_selected(net):
     expect(net.count).to_contain_text("9 selected · 10.2 KiB")
 
 
+@in_both_browsers
 def test_icicle_is_to_scale_and_linked_to_the_table(net):
     widths = [net.block(path).bounding_box()["width"] for path in ("embed", "Net")]
     assert widths[0] / widths[1] == pytest.approx(8192 / 24192, abs=0.002)
@@ -172,6 +206,7 @@ def test_chooses_columns_that_explain_themselves(net):
     expect(net.grid.get_by_role("columnheader", name="Type")).to_have_count(0)
 
 
+@in_both_browsers
 def test_every_chart_draws_offline(net):
     expect(net.chart).to_contain_text("embed")
     buttons = net.whole.get_by_role("group", name="Charts").get_by_role("button")
@@ -204,8 +239,8 @@ def test_names_stay_text(report):
     expect(screen.page.locator("img")).to_have_count(0)
 
 
-def test_two_fragments_keep_to_themselves(report):
-    pieces = [to_html(frame, fragment=True) for frame in (samples.net(), samples.comparison())]
+def test_two_fragments_keep_to_themselves(report, net_fragment):
+    pieces = [net_fragment, to_html(samples.comparison(), fragment=True)]
     first = report(f"<!doctype html><style>div {{ color: red }}</style>{''.join(pieces)}")
     second = Screen(first.page, 1)
     first.filter.fill("embed")
@@ -243,6 +278,7 @@ def test_a_comparison_counts_each_models_blocks_and_tells_long_names_apart(repor
     expect(screen.row("Norm")).to_contain_text("3 | 2 layers")
 
 
+@in_both_browsers
 def test_long_names_keep_the_parts_that_differ(report):
     paths = [
         f"base_model.model.model.layers.{block}.self_attn.{name}.lora_A.default"
@@ -261,13 +297,13 @@ def test_long_names_keep_the_parts_that_differ(report):
 @pytest.mark.parametrize(
     "host", ["display: flex", "display: flex; flex-direction: column; align-items: start"]
 )
-def test_a_fragment_fills_a_flex_box_and_inherits_nothing(report, host):
+@in_both_browsers
+def test_a_fragment_fills_a_flex_box_and_inherits_nothing(report, net_fragment, host):
     inherited = (
         "text-indent: 40px; word-spacing: 9px; text-transform: uppercase; font-style: italic"
     )
-    piece = to_html(samples.net(), fragment=True)
     screen = report(
-        f'<!doctype html><div dir=rtl style="{host}; width: 700px; {inherited}">{piece}'
+        f'<!doctype html><div dir=rtl style="{host}; width: 700px; {inherited}">{net_fragment}'
     )
     label = screen.whole.locator("h2")
     for name, value in [
@@ -319,6 +355,7 @@ def test_a_report_carries_a_timeline_and_advice(report):
     expect(ways.get_by_role("button")).to_have_count(0)
 
 
+@in_both_browsers
 def test_printing_has_every_row_in_dark_ink(report):
     screen = report(samples.net(blocks=20))
     go_dark(screen.page)
@@ -340,7 +377,6 @@ def test_printing_has_every_row_in_dark_ink(report):
     assert screen.names.count() < 30
 
 
-@pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 def test_every_column_and_the_whole_chart_fit_on_paper(net):
     expect(net.chart).to_be_visible()
     # A page is printed with the columns and the chart that it had on screen.
@@ -364,7 +400,7 @@ def test_every_column_and_the_whole_chart_fit_on_paper(net):
 def test_a_tensor_frame_and_a_filtered_one_get_their_ancestors(report):
     screen = report(samples.tensors_of(samples.net()))
     expect(screen.count).to_have_text("22 tensors · 23.6 KiB")
-    screen.double_click(screen.row("embed"))
+    screen.row("embed").dblclick()
     expect(screen.row("embed.weight")).to_contain_text("(255, 8) float32")
 
     screen = report(samples.net().query("type == 'Norm'"))

@@ -170,6 +170,7 @@ def test_bad_arguments(call, error, message):
 paths = st.lists(st.sampled_from(["0", "1", "10", "a", "b2", "b3"]), min_size=1, max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.dictionaries(

@@ -33,6 +33,7 @@ def lenet(flatten):
     )
 
 
+@pytest.mark.slow
 def test_lightning_on_vgg16():
     torchvision = pytest.importorskip("torchvision")
     with torch.device("meta"):

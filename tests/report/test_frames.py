@@ -54,6 +54,7 @@ def test_names_that_csv_destroyed_get_advice(names):
         through_csv(frame).size_report.totals()
 
 
+@pytest.mark.slow
 def test_the_accessor_imports_nothing_heavy():
     code = "import sys, nbsize.accessor; print({'torch', 'altair', 'rich'} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -12,6 +12,8 @@ import nbsize
 from nbsize.report import charts
 from tests.report.examples import through_csv
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def resnet():

@@ -65,6 +65,7 @@ def test_source_lines(private, monkeypatch):
     assert set(timeline["source"].dropna()) == {"shared_nets/__init__.py:4"}
 
 
+@pytest.mark.slow
 def test_an_error_that_names_a_file(private):
     def run(model, x):
         if model.training or len(x) > 2:
@@ -78,6 +79,7 @@ def test_an_error_that_names_a_file(private):
     assert_tells_only(unpacked(frame.size_report.to_html()), "stats.npy")
 
 
+@pytest.mark.slow
 def test_a_config_and_a_checkpoint(private):
     pytest.importorskip("transformers")
     folder = private / "tiny"

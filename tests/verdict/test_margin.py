@@ -69,6 +69,7 @@ def test_a_config_that_names_no_class_gets_a_yes():
     assert verdict(config, input_size=(2, 16), device="T4", mode="train")["outcome"] == "fits"
 
 
+@pytest.mark.slow
 def test_advice_on_four_gpus_leaves_room_for_the_margin():
     job = {"input_size": (4, 4096), "device": "T4", "mode": "train", "parallel": "fsdp=4"}
     frame = nbsize.frame(blocks(4, 4096), **job)
@@ -102,10 +103,11 @@ def test_a_search_stops_where_the_host_is_full():
 
 
 @pytest.mark.parametrize(("host_bytes", "is_offered"), [(GIB, True), (256 * MIB, False)])
+@pytest.mark.slow
 def test_advice_offloads_only_what_the_host_can_hold(monkeypatch, host_bytes, is_offered):
     """Each of two ranks has half of six blocks of 32 MiB, four times: 384 MiB."""
     monkeypatch.setattr("nbsize.analysis.verdict._MOST_HOST_BYTES_PER_GPU", host_bytes)
-    monkeypatch.setattr("nbsize.api.advise.ways_on_one_device", lambda now: [])
+    monkeypatch.setattr("nbsize.advice.advisor.single_device_changes", lambda job: [])
     job = {"input_size": (1, 2896), "parallel": "fsdp=2", "device": "T4", "loss": "sum"}
     advice = nbsize.advise(blocks(6, 2896), memory="1200MiB", **job)
     assert (

@@ -152,6 +152,7 @@ def test_names_that_differ_at_length_become_letters():
     ],
     ids=["empty", "root", "two columns", "indexed", "unknown", "no tensors", "one model"],
 )
+@pytest.mark.slow
 def test_a_cut_down_frame_still_makes_a_report(frame):
     assert next(iter(sent(frame)[1])) == "(model)"
     assert "<table>" in to_html(frame)

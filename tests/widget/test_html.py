@@ -66,6 +66,7 @@ def test_charts_keep_their_data_under_a_transformer_that_writes_files(tmp_path, 
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_size_limits_hold():
     torchvision = pytest.importorskip("torchvision")
     import torch

@@ -54,6 +54,7 @@ def cell(explorer, layer, column):
     return explorer.frame.set_index("layer").loc[layer, column]
 
 
+@pytest.mark.slow
 def test_only_the_controls_that_apply_are_shown():
     usual = {"batch_size", "precision", "optimizer", "device", "memory", "checkpointing"}
     image = nbsize.show(nn.Conv2d(3, 4, 3), torch.ones(2, 3, 8, 8))
@@ -94,6 +95,7 @@ def test_the_length_stretches_any_kind_of_input(inputs, options):
     assert cell(explorer, "embed", "activation_bytes") == 3 * first * 64 * 4
 
 
+@pytest.mark.slow
 def test_lora_and_quantization():
     for library in ("peft", "bitsandbytes"):
         pytest.importorskip(library)
@@ -183,6 +185,7 @@ def test_the_timeline_leaves_room_for_the_overhead(monkeypatch):
         nbsize.show(explorer.frame, chart="timeline")
 
 
+@pytest.mark.slow
 def test_a_slow_trace_draws_no_bar(monkeypatch):
     explorer = nbsize.show(nn.Sequential(*(nn.Tanh() for _ in range(600))), torch.ones(2, 4))
     opened = []
@@ -222,6 +225,7 @@ def test_update_takes_the_controls_away():
     assert [outcome for outcome, _ in verdicts(explorer)] == ["does not fit", "does not fit"]
 
 
+@pytest.mark.slow
 def test_a_members_observer_finds_the_new_frame_and_may_set_another():
     explorer, seen = nbsize.show(nn.Linear(4, 4), torch.ones(2, 4)), []
     controls = explorer.controls

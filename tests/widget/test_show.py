@@ -99,6 +99,7 @@ def test_the_budget_is_checked_and_follows_the_trait():
     assert explorer.get_state("_budget") == {"_budget": 24 * 10**9}
 
 
+@pytest.mark.slow
 def test_closing_lets_go_of_the_model():
     model = nn.Linear(100, 50)
     explorer, held = nbsize.show(model, torch.ones(2, 100)), weakref.ref(model)

@@ -93,7 +93,7 @@ function Split({ timeline, step }: { timeline: Timeline; step: number }) {
           style={{ "--hue": "var(--hue-7)" }}
           title="Memory needed on top of tensors: CUDA's overhead and the safety margin."
         >
-          Overhead <b>{format(timeline.overhead, "bytes")}</b>
+          Overhead and margin <b>{format(timeline.overhead, "bytes")}</b>
         </li>
       )}
       {timeline.categories.map(({ name, label, colour }) => (
@@ -117,7 +117,9 @@ function Moment(props: { timeline: Timeline; step: number; pick: (step: number) 
       <p>
         <b>{format(live, "bytes")}</b> alive{" "}
         {timeline.overhead > 0 && (
-          <span class="muted">({format(live + timeline.overhead, "bytes")} with overhead) </span>
+          <span class="muted">
+            ({format(live + timeline.overhead, "bytes")} with overhead and margin){" "}
+          </span>
         )}
         {isPeak && "at the peak, "}
         {op === phase ? (

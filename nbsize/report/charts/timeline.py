@@ -20,7 +20,7 @@ _COLUMNS = ("step", "live_bytes")
 _DESCRIPTIONS = {"phase": "Phase", "layer": "Layer", "op": "Op", "source": "Source"}
 
 _OVERHEAD = "overhead_bytes"
-_PARTS = {_OVERHEAD: ("Overhead", colours.GREY), **stacks.CATEGORIES}
+_PARTS = {_OVERHEAD: ("Overhead and margin", colours.GREY), **stacks.CATEGORIES}
 #: A longer step is cut into this many stretches, each drawn by its highest op. That is one for
 #: every two pixels, and each adds to the size of a saved notebook.
 _MOST_POINTS = style.WIDTH // 2
