@@ -1,0 +1,25 @@
+# What the legs share. A leg sources this, and then works in a scratch folder of its own.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+python=$scratch/venv/bin/python
+
+# A leg installs only the versions in its file of pins, so that a new release cannot fail a change.
+pins=$checkout/.ci/pins/$(basename "$0").txt
+export PIP_CONSTRAINT=$pins PIP_BUILD_CONSTRAINT=$pins UV_CONSTRAINT=$pins UV_BUILD_CONSTRAINT=$pins
+
+make_venv_with() {
+  "$1" -m venv "$scratch/venv"
+  "$python" -m pip install --quiet uv
+}
+
+# uv unpacks torch's gigabytes much faster than pip.
+uv_install() {
+  "$python" -m uv pip install --quiet --python "$python" "$@"
+}
+
+quick_tests() {
+  "$python" -m pytest --quiet --numprocesses 2 --dist loadfile "$@"
+}
