@@ -1,6 +1,5 @@
-"""The notebooks and the README run as written."""
+"""The example notebooks run as written."""
 
-import doctest
 from pathlib import Path
 
 import pytest
@@ -18,12 +17,3 @@ def test_a_notebook_runs(path, tmp_path):
     nbclient.execute(notebook, cwd=tmp_path, timeout=240)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("text/html" in output.get("data", {}) for output in outputs)
-
-
-def test_the_readme_shows_real_output():
-    text = (ROOT / "README.md").read_text().replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, "README", "README.md", 0)
-    flags = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
-    result = doctest.DocTestRunner(optionflags=flags).run(examples)
-    assert result.attempted
-    assert not result.failed

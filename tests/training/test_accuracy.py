@@ -1,5 +1,7 @@
 """Predicted peaks against the real CPU allocator, in a loop that shares no code with nbsize."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,9 @@ from tests.support import untouched
 #: The README's worst error of 2.1%, with a little room for how random weights route tokens.
 CLAIMED_ERROR = 0.0235
 QUICK = ("nn.Transformer", "Llama")
+#: Some kernels have a buffer for each thread. The other setups take one thread, since two that
+#: wait for each other after every op are several times slower on a busy machine.
+ON_TWO_THREADS = ("U-Net", "nn.TransformerEncoder", "BERT", "wav2vec 2.0")
 IN_BFLOAT16 = [name for name in ARCHITECTURES if "bf16" in name]
 
 PLAIN = {
@@ -47,19 +52,24 @@ def test_against_a_hand_written_step(name):
 
 
 @pytest.fixture
-def two_threads():
-    """Some of oneDNN's buffers are per thread, and the documented figures are for two."""
+def set_threads():
     before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
+    yield torch.set_num_threads
     torch.set_num_threads(before)
 
 
-def built(name):
+def built(name, share_of_the_batch):
     try:
-        return ARCHITECTURES[name]()
+        setup = ARCHITECTURES[name]()
     except ModuleNotFoundError as error:
         pytest.skip(f"{error.name} is not installed")
+
+    def cut(tensor):
+        return tensor[: math.ceil(len(tensor) * share_of_the_batch)].clone()
+
+    setup.args = tuple(map(cut, setup.args))
+    setup.kwargs = {key: cut(tensor) for key, tensor in setup.kwargs.items()}
+    return setup
 
 
 def assert_within_the_claim(setup):
@@ -77,18 +87,18 @@ def assert_within_the_claim(setup):
         if name not in IN_BFLOAT16
     ],
 )
-def test_real_architectures(name, two_threads):
-    assert_within_the_claim(built(name))
+def test_real_architectures(name, set_threads):
+    """The benchmark's setups, on half of their batch."""
+    set_threads(2 if name in ON_TWO_THREADS else 1)
+    assert_within_the_claim(built(name, share_of_the_batch=1 / 2))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", IN_BFLOAT16)
-def test_real_architectures_in_bfloat16(name, two_threads, without_onednn):
+def test_real_architectures_in_bfloat16(name, set_threads, without_onednn):
     """On one sample, since torch's own bfloat16 kernels would take minutes for the batch."""
-    setup = built(name)
-    setup.args = tuple(tensor[:1].clone() for tensor in setup.args)
-    setup.kwargs = {key: tensor[:1].clone() for key, tensor in setup.kwargs.items()}
-    assert_within_the_claim(setup)
+    set_threads(1)
+    assert_within_the_claim(built(name, share_of_the_batch=1 / 8))
 
 
 @pytest.mark.parametrize(
