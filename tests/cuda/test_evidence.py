@@ -9,7 +9,6 @@ from tests import architectures
 from tests.architectures import ARCHITECTURES, Setup, language, transformer
 from tests.cuda import nanogpt, oracle
 from tests.gpu_evidence import nanogpt as nanogpt_case
-from tests.gpu_evidence import nanovlm, published
 
 EAGER = {"attn_implementation": "eager", "num_hidden_layers": 2}
 
@@ -34,10 +33,14 @@ UNFUSED = {
     "Llama": unfused("LlamaForCausalLM", **architectures.DECODER),
     "T5": unfused("T5ForConditionalGeneration", decoder_start_token_id=0),
 }
+QUICK = ("U-Net", "Llama")
 
 
 @oracle.needs_cuda_build
-@pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in UNFUSED],
+)
 def test_saved_bytes_under_autocast_match_fake_cuda_tensors(name):
     for library in ("torchvision", "timm", "transformers"):
         pytest.importorskip(library)
@@ -50,41 +53,14 @@ def test_saved_bytes_under_autocast_match_fake_cuda_tensors(name):
     assert frame["saved_bytes"].sum() == pytest.approx(expected, rel=0.02)
 
 
-#: A quick case of each kind. ``python -m tests.benchmarks.gpu`` has them all, the misses too.
-QUICK = [
-    "fitcheck LoRA SmolLM2-135M 2x1024 sdpa",
-    "wedsonlin 423M 4x512 eval bf16-mixed",
-    "nanovlm 222M b64 bf16-mixed",
-    "memsave resnet101 b64 training forward",
-    "liger linear and cross-entropy 16384x128256",
-    "liger SwiGLU 4x8192",
-    "liger GroupNorm 128x2048x512",
-    "liger RMSNorm 4096x16384",
-]
-
-
-@pytest.mark.parametrize("title", QUICK)
-def test_a_published_measurement(title):
-    [case] = [case for case in published.CASES if case.title == title]
-    for library in case.source.libraries:
-        pytest.importorskip(library)
-    predicted = case.predict()
-    tolerance = 0.05 if case.source is nanovlm.SOURCE else 0.02
-    assert {name: predicted[name] for name in case.measured} == pytest.approx(
-        case.measured, rel=tolerance
-    )
-
-
-def test_nanogpt_on_an_a100():
-    """Its source also gives the memory between steps."""
+def test_nanogpt_between_steps_on_an_a100():
+    """``tests/gpu_evidence/test_figures.py`` scores the peak that the same source gives."""
     model, options = nanogpt_case.build(), nanogpt_case.OPTIONS
     frame = nbsize.frame(model, **options)
     peak = frame.size_report.peak().loc["train"]
     between_steps = nbsize.timeline(model, **options)["live_bytes"][0] + peak["workspace_bytes"]
-    highest = peak["peak_bytes"] + peak["workspace_bytes"]
     assert frame["params"].sum() == 124_373_760
     assert between_steps == pytest.approx(2_064_403_456, rel=0.01)
-    assert highest == pytest.approx(nanogpt_case.CASES[0].measured["allocated"], rel=0.06)
 
 
 def test_no_cuda_tensor_is_made_and_cuda_is_not_initialised(monkeypatch):

@@ -38,6 +38,10 @@ class Case:
     def title(self):
         return f"{self.source.name} {self.name}"
 
+    @property
+    def libraries(self):
+        return self.source.libraries
+
     def predict(self):
         return self.rebuild(find_device(self.source.device).name)
 

@@ -1,7 +1,7 @@
 """Each published figure against the margin of its kind of job.
 
-``figures.csv`` keeps them all, so that a test need not trace 70 jobs to check a margin. It is
-written by ``python -m tests.benchmarks.margins``.
+``figures.csv`` keeps all 70 with their predictions, so that a test need not trace them to check
+a margin. ``python -m tests.benchmarks.margins`` writes it, and ``test_figures.py`` keeps it true.
 """
 
 import csv
@@ -27,6 +27,10 @@ class Figure(NamedTuple):
     predicted: int
     #: What the margin is a share of: ``required_bytes`` less the context.
     base: int
+
+    @property
+    def ratio(self):
+        return self.predicted / self.measured
 
     @property
     def shortfall(self):

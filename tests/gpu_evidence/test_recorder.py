@@ -23,6 +23,7 @@ def raising(error):
     return Setup(mock.Mock(side_effect=error))
 
 
+@pytest.mark.slow
 def test_a_dry_run_writes_a_recording_and_needs_no_nbsize(tmp_path):
     (tmp_path / "nbsize.py").write_text("raise ImportError('the recorder imported nbsize')")
     (tmp_path / "tests").symlink_to(Path(record.__file__).parent.parent)

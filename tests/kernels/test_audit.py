@@ -2,6 +2,7 @@
 
 import os
 import random
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,7 @@ def test_torchs_own_convolutions(without_onednn):
     assert [audit.describe(item.call) for item in findings if not item.agrees] == []
 
 
+@pytest.mark.slow
 def test_onednn_with_avx2():
     """In a process of its own, since oneDNN reads its limit once."""
     limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OMP_NUM_THREADS": "1"}
@@ -83,8 +85,19 @@ def test_onednn_with_avx2():
     assert done.returncode == 0, done.stderr
 
 
-def test_random_models(without_onednn):
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        pytest.param(range(200_000, 200_003), id="3"),
+        pytest.param(range(200_003, 200_050), id="47", marks=pytest.mark.slow),
+    ],
+)
+def test_random_models(seeds, without_onednn):
+    """The rules were developed on seeds below 2,100. Never fit a rule to these."""
     assert len(blocks.KINDS) >= 80
-    peaks = [outcome for seed in range(2000, 2010) for outcome in outcomes(seed)]
+    peaks = [outcome for seed in seeds for outcome in outcomes(seed)]
+    # The docs give 1 miss in 600 peaks. A smaller sample may have one too.
     misses = [outcome for outcome in peaks if outcome.is_miss]
-    assert len(misses) <= len(peaks) / 20, misses
+    assert len(misses) <= len(peaks) / 50, misses
+    errors = [abs(outcome.predicted / outcome.real - 1) for outcome in peaks]
+    assert statistics.median(errors) <= 0.001

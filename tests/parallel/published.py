@@ -22,6 +22,7 @@ class Row(NamedTuple):
     allocated: float | None
     reserved: float | None
     frame: Callable
+    libraries: tuple[str, ...] = ()
 
     @property
     def measured(self):
@@ -87,6 +88,7 @@ ROWS = [
         22.73 * GIB,
         31.02 * GIB,
         transformers_run,
+        libraries=("transformers",),
     ),
     Row(
         "7B, 8 x 2,048, per op",

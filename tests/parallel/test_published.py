@@ -1,4 +1,4 @@
-"""Per-rank peaks that others measured on GPUs. ``docs/parallel.md`` has every row and miss."""
+"""Reserved memory when a job allocates on several CUDA streams, as FSDP does."""
 
 import pytest
 import torch
@@ -9,17 +9,8 @@ from nbsize.hardware.allocator import CachingAllocator
 from nbsize.hardware.allocator_settings import parse_settings
 from nbsize.hardware.capacity import replay
 from nbsize.hardware.expandable import ExpandableAllocator
-from tests.parallel.published import ROWS
 
 MIB = 2**20
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("row", [row for row in ROWS if row.allocated], ids=lambda row: row.name)
-def test_allocated_memory(row):
-    if "transformers" in row.name:
-        pytest.importorskip("transformers")
-    assert row.predicted()[0] == pytest.approx(row.allocated, rel=0.07)
 
 
 @pytest.mark.parametrize("allocator", [CachingAllocator, ExpandableAllocator])
