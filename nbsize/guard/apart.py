@@ -93,7 +93,7 @@ def in_parent(work: Callable[[], _Result]) -> _Result:
 
 
 def stop_if_interrupted() -> None:
-    """For the worker to call wherever it is safe to stop."""
+    """Raise if the user has pressed Ctrl-C. The worker calls it wherever stopping is safe."""
     if _this_thread.stop is not None and _this_thread.stop.is_wanted:
         raise KeyboardInterrupt
 

@@ -136,7 +136,7 @@ class Diversions:
     @classmethod
     @contextmanager
     def all_lifted(cls) -> Iterator[None]:
-        """For an import, which may file functions away by identity, as Dynamo's does."""
+        """Put the real functions back during an import, which may record them, as Dynamo's does."""
         try:
             for diversions in cls._all:
                 diversions._take_out()
@@ -154,7 +154,7 @@ class Diversions:
             self._release()
 
     def stand_in_for(self, function: Any) -> Any:
-        """For a variable that got its function earlier. Any other value comes back as it is."""
+        """The replacement of a diverted function that a variable holds, or else the value."""
         return self._stand_ins.get(id(function), function)
 
     def refresh(self) -> None:
@@ -211,6 +211,6 @@ class Diversions:
 
 
 def _namespace(module: Any) -> dict[str, Any]:
-    """Past the module's own class, since a lazy one imports whatever it is asked about."""
+    """A module's variables, read directly, since a lazy module imports whatever it is asked for."""
     namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return namespace

@@ -110,7 +110,11 @@ def steered_uniform(natural: float, low: float = 0, high: float = 1) -> float:
 
 
 class _Drawn(float):
-    """It notes what it is compared with, since ``r < 0.3`` then ``r < 0.6`` has a middle branch."""
+    """A random number that notes what it is compared with.
+
+    ``r < 0.3`` followed by ``r < 0.6`` has a middle branch, which neither end of the range would
+    take.
+    """
 
     ends: tuple[float, float]
     thresholds: set[float]

@@ -226,7 +226,10 @@ def _temporary_file(original: Any, folder: Any, *args: Any) -> Any:
 
 
 def _path_argument(position: int, name: str, mode: str | None = "w") -> Replacement:
-    """For a native function that opens a path. With no ``mode``, its next argument gives one."""
+    """The replacement for a native function that opens the path in one of its arguments.
+
+    If ``mode`` is None, the argument after the path gives the mode.
+    """
 
     def replacement(original: Any, *given: Any, **kwargs: Any) -> Any:
         args = list(given)
@@ -260,7 +263,10 @@ def _sqlite_connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _back_up(source: str, target: str) -> None:
-    """Through SQLite, since closing a plain file would drop the locks of the user's connections."""
+    """Copy a database through SQLite.
+
+    Opening and closing it as a plain file would drop the locks of the user's connections.
+    """
     connect = sys.modules["sqlite3"].connect
     with under(None), closing(connect(source)) as real, closing(connect(target)) as copy:
         # It raises if the user holds the lock for long, where `backup` would wait for ever.

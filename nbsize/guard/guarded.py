@@ -70,7 +70,7 @@ def guarded(assume: Assume) -> Iterator[None]:
 
 
 def unguarded(work: Callable[[], _Result]) -> _Result:
-    """From a guarded thread, do something for real. It is for imports, which last."""
+    """From a guarded thread, do something for real. Imports need this, as they outlast the run."""
 
     def for_real() -> _Result:
         with under(None):
@@ -157,7 +157,7 @@ def _wait_for(threads: list[threading.Thread]) -> None:
 
 
 def _start_thread(original: Any, thread: threading.Thread) -> None:
-    """It is guarded for as long as it lives, which may be longer than the run."""
+    """Start a thread that is guarded for as long as it lives, even after the run has ended."""
     guard, run = current.guard, thread.run
     assert guard is not None
     held = ExitStack()

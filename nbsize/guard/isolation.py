@@ -22,7 +22,7 @@ from nbsize.guard.diversions import Diversions, loaded
 from nbsize.guard.guarded import Assume, guarded, run_guarded, unguarded
 from nbsize.guard.random_streams import own_random_streams
 from nbsize.guard.state import current
-from nbsize.introspect import torch_internals, uncompiled
+from nbsize.introspect import private_api, torch_internals, uncompiled
 from nbsize.introspect.patching import diverted, do_nothing, undiverted
 
 #: Overlapping runs would take each other's diversions for the real functions.
@@ -36,7 +36,10 @@ _Result = TypeVar("_Result")
 def run_isolated(
     work: Callable[[], _Result], *, assume: Assume, writable: Sequence[str]
 ) -> _Result:
-    """For work that runs the user's code. The arguments are those of ``run_guarded``."""
+    """Run the user's code in a guarded thread, with random streams and settings of its own.
+
+    The arguments are those of ``run_guarded``.
+    """
 
     def in_its_thread() -> _Result:
         with forcible(False), _settings_of_this_thread():
@@ -65,15 +68,16 @@ def isolated_and_guarded(assume: Assume) -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """For work that may use files and the network, such as building a model from its config."""
+    """Isolate a block that may use files and the network, such as building a model by its name."""
     with forcible(False), _settings_of_the_process(), _settings_of_this_thread(), forcible(True):
         yield
 
 
 @contextmanager
 def _settings_of_the_process() -> Iterator[None]:
-    """Those that torch and Python do not keep by thread."""
+    """Restore afterwards the settings of torch and Python that all threads share."""
     with ExitStack() as stack:
+        stack.enter_context(private_api.reporting_missing_names())
         # A step may call nbsize itself, and its run has the lock already.
         if current.guard is None:
             stack.enter_context(_ONE_AT_A_TIME)
@@ -121,7 +125,7 @@ def _settings_of_this_thread() -> Iterator[None]:
 
 
 class _InThread:
-    """It stands where a filter of warnings has the pattern of a message."""
+    """Takes the place of a warning filter's pattern, and matches any message in one thread."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
@@ -147,7 +151,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _import(original: Callable[..., Any], name: str, *args: Any) -> Any:
-    """What a module makes as it is imported is its own for good: its tensors, files and threads."""
+    """Import for real, since the tensors, files and threads that a module makes must last."""
     if name in sys.modules:
         return original(name, *args)
 

@@ -25,7 +25,7 @@ _TRACKERS = frozenset(name for name in _REPORTERS if "." not in name)
 
 
 class Nothing:
-    """What a muted call returns. It takes any use, as the run of ``with start_run() as run``."""
+    """What a muted call returns. It accepts any use, as in ``with start_run() as run``."""
 
     def __getattr__(self, name: str) -> Self:
         if name.startswith("__"):

@@ -61,7 +61,7 @@ def own_random_streams() -> Iterator[None]:
 
 
 def copy_generator(generator: Any) -> Any:
-    """For a twin. A global generator gives way to this thread's own."""
+    """A twin's copy of a generator. For a global generator, that is this thread's own stream."""
     if _streams.own and id(generator) in _streams.own:
         return _streams.own[id(generator)]
     is_torchs = isinstance(generator, _TORCH_GENERATOR)

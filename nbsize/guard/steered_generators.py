@@ -133,7 +133,7 @@ def _array_choice(
 
 
 def _shuffle(draw: Callable[..., None], x: Any, **rest: Any) -> None:
-    """It works in place, so unlike the other rules it makes the draw itself."""
+    """Shuffling works in place, so unlike the other rules this one makes the draw itself."""
     before = list(x[: draws.MOST_OUTCOMES]) if isinstance(x, list | np.ndarray) else []
     draw(x, **rest)
     _permutation(x, before)
@@ -221,7 +221,10 @@ SteeredGenerator = _subclass(
 
 
 def steered_copy(generator: Any) -> Any:
-    """One that goes on where the original is. That of a class of the user's is not steered."""
+    """A steerable copy of a generator in its current state.
+
+    A user's own subclass is only copied.
+    """
     kind = type(generator)
     if kind is random.SystemRandom:
         return SteeredRandom(0)

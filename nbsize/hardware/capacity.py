@@ -37,11 +37,12 @@ def replay(
 
 
 class Replays:
-    """One sequence of requests under any capacity.
+    """Replays one sequence of requests in CUDA's caching allocator, under any capacity.
 
-    Where the driver puts segments is not known, so each answer is the worse of two: with addresses
-    that ascend and with addresses that descend. torch 2.14 breaks ties by a segment's age instead,
-    but the job may run on an older release, and a published run on 2.14.0 matches only the second.
+    Where the driver puts segments is not known, so each answer is the worse of two replays: one
+    with ascending addresses and one with descending. torch 2.14 breaks ties by a segment's age
+    instead, but the job may run on an older release, and a published run on 2.14.0 matches only the
+    descending order.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Replays:
 
     @property
     def unhurried(self) -> int:
-        """What the allocator takes with room to spare."""
+        """The bytes that the allocator reserves when the device has plenty of memory."""
         return max(run.unhurried for run in self._runs)
 
     def least_capacity(self, is_enough: Callable[[int], bool] | None = None) -> int:
@@ -99,7 +100,7 @@ class _Replayer:
         return max(self._run(self._make(UNLIMITED)), self._live)
 
     def reserved_within(self, capacity: int) -> int | None:
-        """None if it runs out of memory."""
+        """The most that is reserved under ``capacity``, or None if memory runs out."""
         if capacity >= self.unhurried:
             return self.unhurried
         try:

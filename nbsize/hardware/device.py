@@ -39,11 +39,6 @@ class Hardware:
     family: Family = NVIDIA
 
     @property
-    def outside_bytes(self) -> int:
-        """What is taken before torch's allocator gets any."""
-        return self.context_bytes + self.nccl_bytes
-
-    @property
     def is_gpu(self) -> bool:
         return self.capability is not None
 
@@ -54,7 +49,7 @@ class Hardware:
 
     @property
     def is_ampere_or_later(self) -> bool:
-        """From there on a card has bfloat16, TF32 and flash attention."""
+        """Whether the GPU has bfloat16, TF32 and flash attention."""
         return self.capability is not None and self.capability >= (8, 0)
 
     @property

@@ -11,13 +11,16 @@ _WITH_NVLINK = ((7, 0), (8, 0), (9, 0), (10, 0))
 
 
 def communicators(mesh_shape: Shape) -> int:
-    """One for each dimension of the mesh. Where there are several, one for all ranks too."""
+    """How many NCCL makes: one per dimension of the mesh, plus one if there are several."""
     dimensions = sum(size > 1 for size in mesh_shape)
     return dimensions + (dimensions > 1)
 
 
 def bytes_per_communicator(hardware: Hardware) -> int:
-    """It grows with the bandwidth that NCCL aims for. ``docs/parallel.md`` has the reports."""
+    """The allowance for one communicator, which is larger with NVLink.
+
+    ``docs/reference/parallel-layouts.md`` lists the reports that it rests on.
+    """
     if not hardware.family.has_nccl:
         return 0
     return _LEAST_BYTES * (2 if hardware.capability in _WITH_NVLINK else 1)
@@ -29,6 +32,9 @@ def with_allowance(hardware: Hardware, mesh_shape: Shape) -> Hardware:
 
 
 def more_on(card: Hardware, traced: Hardware | None, allowance: int) -> int:
-    """What ``card`` adds to an allowance. An unknown card is taken to have had the least."""
+    """How many more bytes NCCL takes on ``card`` than the ``allowance`` made for ``traced``.
+
+    If the traced GPU is unknown, it is assumed to have had the smallest allowance.
+    """
     count = allowance // (bytes_per_communicator(traced) if traced else _LEAST_BYTES)
     return max(count * bytes_per_communicator(card) - allowance, 0)

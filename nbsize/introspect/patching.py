@@ -13,6 +13,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nbsize.introspect.private_api import TRACING
+
 
 class _InForce(threading.local):
     def __init__(self) -> None:
@@ -109,6 +111,7 @@ def around_optimizer_steps(
         yield
 
 
+@TRACING.uses("torch.Tensor", "_make_subclass")
 def making_subclasses(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
     """Divert the function with which the subclasses of ``Parameter`` wrap a tensor."""
     return diverted(Tensor, "_make_subclass", replacement)

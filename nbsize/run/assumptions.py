@@ -22,8 +22,8 @@ from nbsize.run.passes import Pass, Passes
 Assumptions = dict[str, float]
 
 UNREGISTERED_TENSORS = (
-    "The step holds or reads tensors that the model does not register. They count as weights in "
-    "the peaks, but not in weight_bytes."
+    "The step uses tensors that the model does not register as parameters or buffers. The peaks "
+    "count them as weights, but the weight_bytes column does not."
 )
 _NOTABLE_BYTES = 64 * 2**10
 #: A part with less of the parameters than this, such as an unused pooler, goes unmentioned.
@@ -31,10 +31,13 @@ _NOTABLE_SHARE = 0.02
 #: Training a weight adds its gradient, two moments and a temporary of the optimizer's step.
 _COPIES_IN_TRAINING = 4
 LOADING = (
-    "Loading could take more than a step, since it holds a float weight beside its quantized or "
-    "widened copy. The margin allows for that."
+    "Loading could take more memory than a step, because each weight is briefly held both before "
+    "and after it is converted. The margin allows for that."
 )
-QUANTO_PACKS = "quanto packs a copy of an unfrozen weight in each call. The margin allows for that."
+QUANTO_PACKS = (
+    "quanto packs a copy of each weight in every call until the model is frozen. The margin "
+    "allows for that."
+)
 #: bitsandbytes' temporaries for each element that it quantizes. A GPU makes a float16 copy at most.
 _CPU_BYTES, _GPU_BYTES = 15, 2
 _HALF_BYTES = 2
@@ -67,7 +70,10 @@ def of_device(options: Options, hardware: Hardware) -> Assumptions:
     if hardware.remark:
         found: Assumptions = {hardware.remark: PREMISE}
         if less := could_lack(hardware.name):
-            note = f'The margin allows for the smaller card, unless you say "{hardware.name}".'
+            note = (
+                "The margin allows for the smaller card of that name. If yours is the larger "
+                f'one, pass device="{hardware.name}".'
+            )
             found[note] = less
         return found
     return {} if hardware != CPU or "device" in options.given else {CPU_BY_DEFAULT: PREMISE}
@@ -142,7 +148,8 @@ def of_unreached(traced: Pass, footprint: Footprint, inventory: Inventory) -> As
     what = "Training" if traced.workload.name == "train" else "Inference"
     note = (
         f"{what} on this input never reaches {abridged(names)}, with "
-        f"{missed[None] / total[None]:.0%} of the parameters. Only the weights of that part count."
+        f"{missed[None] / total[None]:.0%} of the parameters. nbsize counts the weights of those "
+        "layers, but no activations, gradients or optimizer state for them."
     )
     share = missed[None] / total[None]
     return {note: _if_it_were_reached(traced, footprint, inventory, share)}
@@ -174,8 +181,9 @@ def of_growth(growth: Counter[str]) -> Assumptions:
         return {}
     holders = abridged([layer for layer, _ in growth.most_common()])
     note = (
-        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak is "
-        "that of the third step. Look for a tensor that is kept without detach() or item()."
+        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak "
+        "shown is that of the third step, and later steps need more. Look for a tensor that is "
+        "kept without detach() or item()."
     )
     return {note: UNBOUNDED}
 
@@ -208,6 +216,6 @@ def _loading_peak(inventory: Inventory, options: Options, hardware: Hardware) ->
 
 
 def _packed_by_quanto(footprint: Footprint) -> int:
-    """It packs only a plain tensor, so a phantom stays at a byte for each weight."""
+    """The largest packed copy. quanto does not pack a phantom, so the trace lacks that copy."""
     made = (item for item in footprint.lifetimes if item.op.name == "quanto::quantize_affine")
     return max((math.prod(item.form[0] or ()) for item in made if item.form), default=0)

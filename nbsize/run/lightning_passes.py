@@ -51,7 +51,7 @@ def lightning_passes(
     expected = _output_elements(passes.calls) if is_lone_tensor and passes.calls else 0
     if _output_elements(traced.trace) < _LEAST_SHARE * expected:
         return _forward_instead(
-            tracing, example, options, model, "It uses only a part of the input."
+            tracing, example, options, model, "training_step uses only a part of the input."
         )
     if options.mode == "train":
         passes = Passes(example)
@@ -84,8 +84,8 @@ def _forward_instead(
         raise ForwardError(f"{why} The input does not suit forward either.") from error.__cause__
     if traced := passes.traced.get("train"):
         traced.trace.assume(
-            "The input does not suit training_step, so forward is trained with a stand-in loss and "
-            f"optimizer. Pass a training batch to size the real step. {why}",
+            "The input does not suit training_step, so nbsize sized forward with its default "
+            f"loss and optimizer. Pass a training batch to size the real step. {why}",
             UNBOUNDED,
         )
     return passes

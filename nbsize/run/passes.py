@@ -30,7 +30,10 @@ from nbsize.steps.workload import Workload
 from nbsize.tracer.cuda.queries import lacks_gpu
 
 _NEED_GRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.register_hook)
-_STEP_TRAINS = 'The step trains. For inference, pass mode="eval" with a step that only predicts.'
+_STEP_TRAINS = (
+    'The step trains, so there are no figures for inference. To get them, pass mode="eval" with '
+    "a step that only predicts."
+)
 
 
 @dataclass(frozen=True)
@@ -133,8 +136,8 @@ def _allow_for_train_mode(tracing: Tracing, traced: Pass, options: Options) -> N
         traces.append(tracing(workload, traced.example, False).trace)
     peaks = [classify(trace).schedule.peak_bytes() for trace in traces]
     traced.trace.assume(
-        "The model is in eval mode, and the step was traced so. If your loop calls train() "
-        "first, call it before sizing too.",
+        "The model is in eval mode, so the step was sized without training behaviour such as "
+        "dropout. If your loop calls train() first, call it before sizing too.",
         max(peaks) - peaks[0],
     )
 
@@ -187,7 +190,8 @@ def _train(
             raise error from error.__cause__
     names = ", ".join(example.labels or wanted.names)
     traced.trace.assume(
-        f"The model refused assumed {names}, so its own loss is left out. Pass yours in kwargs.",
+        f"The model refused assumed {names}, so the model's own loss is left out of the figures. "
+        "Pass real ones in kwargs.",
         UNBOUNDED,
     )
     return traced
@@ -211,7 +215,13 @@ def _first_accepted(trace: Callable[[Example], Pass], guesses: Iterable[Example]
             doubtful = doubtful or traced
         if doubtful:
             return doubtful
-        raise failures[0] if failures else ForwardError("No target could be made up.")
+        raise (
+            failures[0]
+            if failures
+            else ForwardError(
+                "nbsize could not generate targets for this model. Pass real ones in kwargs."
+            )
+        )
     finally:
         # Exceptions hold their frames, and so the model, in a cycle through this one.
         failures.clear()
@@ -266,13 +276,14 @@ class Attempts:
         self,
         model_set: ModelSet,
         hardware: Hardware,
+        rank: int | None,
         new_backend: Callable[..., PhantomBackend],
         workload: Workload,
         example: Example,
         describes_calls: bool,
     ) -> Pass:
         def attempt(backend: PhantomBackend) -> Pass:
-            run_workload(workload, model_set, example, backend)
+            run_workload(workload, model_set, example, backend, rank)
             return _as_pass(workload, example, backend)
 
         backend = new_backend(

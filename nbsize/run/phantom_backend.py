@@ -44,8 +44,9 @@ from nbsize.twin.escapes import remove_escaped
 from nbsize.twin.weightless import make_traceable, weightless_copy
 
 OWN_COLLECTIVES = (
-    "The step calls collectives, and none was sent. The other ranks are taken to hold the same "
-    "values as this one, and NCCL's own memory is left out."
+    "The step calls collectives, such as all_reduce, and none was sent. nbsize assumes that the "
+    "other ranks hold the same values as this one. NCCL's own memory is in the margin, not in "
+    "the peak."
 )
 UNUSED_UNDER_DDP = (
     "If a trainable parameter gets no gradient, DDP needs find_unused_parameters=True, which also "

@@ -28,7 +28,11 @@ _Result = TypeVar("_Result")
 
 
 def run_workload(
-    workload: Workload, model_set: ModelSet, example: Example, backend: Backend
+    workload: Workload,
+    model_set: ModelSet,
+    example: Example,
+    backend: Backend,
+    rank: int | None = None,
 ) -> None:
     def take_rounds(nodes: list[Node]) -> None:
         run = _set_up(workload, nodes, example, backend)
@@ -40,7 +44,7 @@ def run_workload(
             if not backend.wants_another_round(workload):
                 return
 
-    on_twin(model_set, backend, take_rounds)
+    on_twin(model_set, backend, take_rounds, rank)
 
 
 def _take(part: Callable[[Run], _Result], run: Run) -> _Result:
@@ -55,7 +59,10 @@ def _take(part: Callable[[Run], _Result], run: Run) -> _Result:
 
 
 def on_twin(
-    model_set: ModelSet, backend: Backend, work: Callable[[list[Node]], _Result]
+    model_set: ModelSet,
+    backend: Backend,
+    work: Callable[[list[Node]], _Result],
+    rank: int | None = None,
 ) -> _Result:
     """Call ``work`` with the layers of a new twin, of which nothing is left afterwards."""
 
@@ -63,7 +70,7 @@ def on_twin(
         try:
             with (
                 backend.copy.for_running(),
-                _as_a_rank(model_set, backend),
+                _as_a_rank(model_set, backend, rank),
                 backend.running(),
                 forcible(True),
             ):
@@ -80,12 +87,17 @@ def on_twin(
 
 
 @contextmanager
-def _as_a_rank(model_set: ModelSet, backend: Backend) -> Iterator[None]:
+def _as_a_rank(model_set: ModelSet, backend: Backend, rank: int | None) -> Iterator[None]:
     if not needs_ranks(backend.options, model_set.mesh_shape):
         yield
         return
     backend.ranks = Ranks(
-        backend.options, backend.hardware, model_set.mesh_shape, backend.copy, backend.device_type
+        backend.options,
+        backend.hardware,
+        model_set.mesh_shape,
+        backend.copy,
+        backend.device_type,
+        rank,
     )
     with backend.ranks.joined():
         yield

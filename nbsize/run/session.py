@@ -19,6 +19,7 @@ from nbsize.guard.apart import run_apart, stop_if_interrupted
 from nbsize.hardware import nccl
 from nbsize.hardware.device import CPU, CUDA, Hardware
 from nbsize.inputs.given import GivenInputs
+from nbsize.introspect import private_api
 from nbsize.models.model_set import ModelSet, other_models
 from nbsize.models.recognition import check_spreadable, source_of
 from nbsize.options.declared import Options
@@ -42,12 +43,12 @@ _Result = TypeVar("_Result")
 
 
 class _Stock:
-    """A model_set with its inventory as it is, and as each precision casts it."""
+    """A set of models with its inventory, both as it is and as each precision casts it."""
 
     def __init__(self, model_set: ModelSet, as_it_is: Inventory, notes: Sequence[str] = ()) -> None:
         self.model_set = model_set
         self.as_it_is = as_it_is
-        #: On how the model_set differs from the user's model.
+        #: Sentences on how these models differ from the user's model.
         self.notes = notes
         self._by_dtype: dict[torch.dtype | None, Inventory] = {}
         self._altered: dict[Hashable, _Stock] = {}
@@ -87,6 +88,7 @@ class Session:
     def __init__(
         self, model: object, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
     ) -> None:
+        private_api.READING.require()
         self.source = source_of(model)
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict of the forward's arguments, got {kwargs!r}.")
@@ -100,8 +102,9 @@ class Session:
         self._op_caches: dict[Hardware, OpCache] = defaultdict(dict)
         self._attempts = Attempts()
 
-    def size(self, options: Options) -> Sizing:
-        return self._apart(functools.partial(self._size, options))
+    def size(self, options: Options, rank: int | None = None) -> Sizing:
+        """``rank`` is the process of a parallel job to trace. ``Ranks`` chooses it by default."""
+        return self._apart(functools.partial(self._size, options, rank))
 
     def measure(self, sizing: Sizing, traced: Pass) -> CpuMeter | CudaMeter:
         """Run a traced pass again, on real memory."""
@@ -117,13 +120,14 @@ class Session:
 
     def _apart(self, work: Callable[[], _Result]) -> _Result:
         try:
-            return run_apart(work)
+            with private_api.reporting_missing_names():
+                return run_apart(work)
         finally:
             if untold := [name for name, is_told in self._changed.items() if not is_told]:
                 self._changed.update(dict.fromkeys(untold, True))
                 warnings.warn(_describe_changes(untold), RuntimeWarning, stacklevel=4)
 
-    def _size(self, options: Options) -> Sizing:
+    def _size(self, options: Options, rank: int | None) -> Sizing:
         options = self.source.adapt_options(options)
         if id(options.step) not in self._stocks:
             self._stocks[id(options.step)] = _Stock.of(self.source, options.step)
@@ -160,13 +164,13 @@ class Session:
             else:
                 backends = functools.partial(new_backend, options, inventory)
                 tracing = functools.partial(
-                    self._attempts.trace, stock.model_set, hardware, backends
+                    self._attempts.trace, stock.model_set, hardware, rank, backends
                 )
                 passes = self._search.trace(tracing, options)
             if options.parallel:
                 spread = passes.main and passes.main.inventory
                 backend = new_backend(options, inventory)
-                inventory = spread or twin_inventory.of_one_rank(stock.model_set, backend)
+                inventory = spread or twin_inventory.of_one_rank(stock.model_set, backend, rank)
             elif passes.main and passes.main.inventory:
                 inventory = twin_inventory.with_weights_of(passes.main.inventory, stock.as_it_is)
                 inventory = stock.with_packed_sizes(inventory, on_one_rank)
@@ -190,7 +194,9 @@ def _hardware(options: Options, inventory: Inventory) -> Hardware:
     if options.allocator is None or not options.allocator.text:
         return hardware
     if not hardware.family.allocator and options.device is None:
-        raise ValueError('allocator is a setting of CUDA. Pass device="cuda" or a card as well.')
+        raise ValueError(
+            'allocator is a setting of CUDA. Pass device="cuda" or the name of a GPU as well.'
+        )
     return dataclasses.replace(hardware, allocator=options.allocator)
 
 

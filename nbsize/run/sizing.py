@@ -99,11 +99,11 @@ class Sizing:
         return self.annotate(frame, reasons)
 
     def demand(self) -> Demand:
-        """That of ``required_pass``."""
+        """What the pass of ``required_pass`` asks of the device's allocator."""
         return self.demands[self.required_pass()]
 
     def _of_pass(self, name: PassName) -> dict[str, float]:
-        """Those of ``assumptions`` that could bear on one pass's verdict."""
+        """The assumptions that could change the verdict on one pass."""
         traced = self.passes.traced[name]
         return (
             assumptions.of_growth(self.leaks.get(name, Counter()))

@@ -21,8 +21,8 @@ def with_cast_weights(
     return with_weights_of(on_twin(model_set, backend, read_layers), inventory)
 
 
-def of_one_rank(model_set: ModelSet, backend: PhantomBackend) -> Inventory:
-    on_twin(model_set, backend, lambda nodes: None)
+def of_one_rank(model_set: ModelSet, backend: PhantomBackend, rank: int | None) -> Inventory:
+    on_twin(model_set, backend, lambda nodes: None, rank)
     assert backend.inventory_after is not None
     return backend.inventory_after
 

@@ -20,7 +20,7 @@ from nbsize.libraries.transformers import quantized_loading
 from nbsize.models.keras.source import KerasSource
 from nbsize.models.model_set import MetaCopy, ModelSet
 from nbsize.options.declared import Options
-from nbsize.options.library_configs import describe_lora, describe_quantize
+from nbsize.options.parsers import describe_lora, describe_quantize
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Inventory
 from nbsize.records.schema import ROOT, abridged
@@ -31,8 +31,8 @@ ONLY_QUANTIZED = (
     "none. Pass lora= as well."
 )
 UNFUSED = (
-    "nn.TransformerEncoderLayer's fused inference would pass the changed layers by, so it is sized "
-    "as under torch.backends.mha.set_fastpath_enabled(False)."
+    "nn.TransformerEncoderLayer's fused inference would bypass the quantized or adapted layers, "
+    "so the model is sized as under torch.backends.mha.set_fastpath_enabled(False)."
 )
 
 
@@ -70,7 +70,7 @@ def check_alterable(source: Source, inventory: Inventory, options: Options) -> N
 
 
 def alter(model_set: ModelSet, options: Options) -> tuple[ModelSet, list[str]]:
-    """The altered model_set, and sentences for the notes. A step's other models stay as they are."""
+    """The altered models, and sentences for the notes. A step's other models stay as they are."""
     with isolated():
         copy = MetaCopy(model_set)
         model, notes = Source(copy.model).unwrapped, copy.assumptions
@@ -147,8 +147,8 @@ def _adapt(model: nn.Module, options: Options) -> list[str]:
             notes.append(f"The head, {abridged(heads)}, is frozen with no adapter.")
         if unfit:
             notes.append(
-                f"lora leaves {abridged(unfit)} alone. Another layer reads the "
-                "weight, and would pass an adapter by."
+                f"lora leaves {abridged(unfit)} alone, because another layer reads the weight "
+                "directly and would bypass an adapter."
             )
     if options.weight_dtype is None and peft.prepare_quantized(model):
         notes.append(

@@ -32,7 +32,7 @@ _NAMESPACES = ("_dtensor", "symm_mem")
 
 
 def handler_for_collective(op: Op) -> Callable[..., Any] | None:
-    """None for an op that is no collective, nor one of FSDP's copies around them."""
+    """The handler of a collective or of FSDP's copies around one, and None for any other op."""
     if op.namespace == "fsdp":
         copy = _FSDP_COPIES.get(op.overloadpacket.__name__)
         return functools.partial(_by_name, op, copy) if copy else None

@@ -40,7 +40,10 @@ _CONVERSIONS = ("to", "to_empty", "cuda", "cpu", "type", "float", "double", "hal
 
 
 class Discovery:
-    """It refers to modules only weakly, so a model that the code deletes is freed in the trace."""
+    """Watches module calls and optimizer steps.
+
+    It refers to modules only weakly, so a model that the code deletes is freed in the trace too.
+    """
 
     def __init__(self, capture: "Capture") -> None:
         self._capture = capture

@@ -152,7 +152,7 @@ class Tracer(torch_internals.DispatchMode):
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """For ops that a real run lacks. They take no memory, but their values can be replayed."""
+        """Leave out of the trace some ops that a real run lacks. Their values can be replayed."""
         recorder = self.recorder
         was_recording, recorder.is_recording = recorder.is_recording, False
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.private_api import private_op
 from nbsize.introspect.stack import is_called_by
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.dispatch import Handler, Tracer, traced
@@ -24,15 +25,15 @@ aten = torch.ops.aten
 _MOST_CHECKED_INDICES = 2**20
 #: Their results are as long as the input has distinct values.
 _UNIQUE_OPS = (
-    aten._unique.default,
-    aten._unique2.default,
+    private_op("_unique.default"),
+    private_op("_unique2.default"),
     aten.unique_consecutive.default,
     aten.unique_dim.default,
     aten.unique_dim_consecutive.default,
 )
 ALL_DISTINCT = (
-    "The input of unique is too large to compute, so all its values are taken to be distinct, "
-    "which is the upper bound."
+    "The input of torch.unique is too large for nbsize to compute, so it assumes that all the "
+    "values are distinct, which takes the most memory."
 )
 
 
@@ -40,15 +41,15 @@ def handlers_for(rules: KernelRules, as_layer: Callable[..., Any]) -> dict[Op, H
     handlers: dict[Op, Handler] = {
         aten.lift_fresh.default: _lift_fresh,
         aten.ones_like.default: _ones_like,
-        aten._local_scalar_dense.default: _item,
-        aten._is_all_true.default: _passes_validation,
+        private_op("_local_scalar_dense.default"): _item,
+        private_op("_is_all_true.default"): _passes_validation,
         aten.index.Tensor: _index,
         aten.nonzero.default: _nonzero,
-        aten._ctc_loss.Tensor: _ctc_loss,
-        aten._amp_foreach_non_finite_check_and_unscale_.default: _finds_no_overflow,
+        private_op("_ctc_loss.Tensor"): _ctc_loss,
+        private_op("_amp_foreach_non_finite_check_and_unscale_.default"): _finds_no_overflow,
         aten.masked_select.default: functools.partial(traced, _masked_select),
         aten.embedding.default: _embedding,
-        aten._conj.default: _conjugate,
+        private_op("_conj.default"): _conjugate,
         aten.set_.source_Storage: _set_storage,
         aten.set_.source_Storage_storage_offset: _set_storage,
     }
@@ -157,11 +158,11 @@ def _nonzero(tracer: Tracer, tensor: torch.Tensor) -> Any:
 
 
 def _ctc_loss(tracer: Tracer, scores: Any, targets: Any, *args: Any) -> Any:
-    """Its memory depends on the longest target, and on no other value."""
+    """Read the lengths, since the loss's memory depends on the longest target."""
     real = tracer.recorder.values.read_all([tracer.recorder.adopt(item) for item in args[:2]])
     with torch_internals.plain_torch():
         lengths = [item.flatten().tolist() for item in real]
-    return tracer.run(aten._ctc_loss.default, (scores, targets, *lengths, *args[2:]), {})
+    return tracer.run(private_op("_ctc_loss.default"), (scores, targets, *lengths, *args[2:]), {})
 
 
 def _finds_no_overflow(tracer: Tracer, *args: Any) -> None:
@@ -175,7 +176,7 @@ def _masked_select(tensor: torch.Tensor, mask: torch.Tensor) -> Any:
 
 def _conjugate(tracer: Tracer, tensor: torch.Tensor) -> Any:
     with tracer.unrecorded():
-        conjugate = tracer.run(aten._conj_physical.default, (tensor,), {})
+        conjugate = tracer.run(private_op("_conj_physical.default"), (tensor,), {})
     tracer.working_memory.conjugates[record_of(conjugate)] = tensor.untyped_storage()
     return conjugate
 

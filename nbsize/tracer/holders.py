@@ -34,7 +34,7 @@ class Holders:
         self.optimizers: set[type] = set()
 
     def register(self, inventory: Inventory) -> None:
-        """Its real storages will count as weights, and so must not count again when read."""
+        """Note the real storages that count as weights, so that reading them adds nothing."""
         known = self._recorder.registered
         self._recorder.registered = (
             None if inventory.storages is None else inventory.storages | (known or set())
@@ -97,7 +97,7 @@ class Holders:
                         recorder.spaces.find(record, nbytes)
 
     def find_lazy_weights(self, before: Inventory) -> None:
-        """Those that had no size when the inventory was taken."""
+        """Label the weights that had no size yet when ``before`` was read."""
         known = {
             (layer.name, weight.name)
             for layer in before.layers
@@ -116,7 +116,7 @@ class Holders:
             self.hold([tensor], "weight", layer)
 
     def unreached_layers(self, called: set[str]) -> set[str]:
-        """Those that were not called and have parameters, none of which an op has read."""
+        """The layers with parameters that were neither called nor read by any op."""
         unread: dict[str, bool] = {}
         for layer, parameter in owned_parameters([n for n in self.nodes() if n.name not in called]):
             is_unread = all(record.is_unread for record in records_in(parameter))
@@ -222,7 +222,7 @@ class Holders:
         return records[0].layer if records else ROOT
 
     def _label_parameters(self) -> None:
-        """In reverse, so that a shared storage goes to its first owner."""
+        """Charge each parameter to its layer. Shared storage goes to its first owner."""
         for layer, parameter in reversed(list(owned_parameters(self.nodes()))):
             for record in self._recorder.records_of(parameter):
                 record.layer = layer
@@ -230,7 +230,7 @@ class Holders:
     def _attribute_tensors(
         self, inventory: Inventory
     ) -> Iterator[tuple[str, TensorRecord, torch.Tensor]]:
-        """Those under the names that the inventory counts."""
+        """The plain tensor attributes that ``inventory`` counts, each with its layer's name."""
         for node, layer in zip(self.nodes()[::-1], inventory.layers[::-1], strict=True):
             counted = {
                 item.name: item

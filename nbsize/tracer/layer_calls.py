@@ -136,7 +136,7 @@ class CallTracker:
 def describe(
     layer: str, inputs: list[str], returned: list[torch.Tensor], *, is_leaf: bool
 ) -> LayerCall:
-    """It also marks the phantoms returned as coming from this layer."""
+    """The record of one call of a layer. It also marks the outputs as coming from that layer."""
     for tensor in returned:
         # A container that passes on a layer's output leaves that layer as its source.
         if isinstance(tensor, Phantom) and (is_leaf or not tensor.returned):

@@ -37,7 +37,7 @@ def form_of(tensor: torch.Tensor) -> Form:
 
 
 def flat_form(nbytes: int, dtype: torch.dtype) -> Form:
-    """For a storage that no one tensor covers."""
+    """The shape and dtype to show for a storage that no single tensor covers."""
     return (nbytes // dtype.itemsize,), dtype_name(dtype)
 
 
@@ -182,7 +182,7 @@ def written_tensors(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Iter
 
 
 def map_tensors(convert: Callable[[Any], Any], value: Any, kind: type = torch.Tensor) -> Any:
-    """For an op's arguments and results, which nest only in lists and tuples."""
+    """Convert each tensor in an op's arguments or results, which nest only in lists and tuples."""
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, list | tuple):

@@ -40,7 +40,7 @@ def _are_on_host(parameters: list[torch.Tensor], recorder: Recorder) -> bool:
 
 
 def _are_plain(parameters: list[torch.Tensor]) -> bool:
-    """One stepped parameter of a class that torch does not know makes it loop over the group."""
+    """Whether ``foreach`` can step them. One parameter of an unknown class makes torch loop."""
     # An optimizer that takes a closure has no gradients yet.
     stepped = [item for item in parameters if item.is_leaf and item.grad is not None] or [
         item for item in parameters if item.requires_grad

@@ -18,7 +18,11 @@ _CPU = torch.device("cpu")
 
 
 class Phantom(torch.Tensor):
-    """It claims the CPU so that autograd, autocast and kernel choice work as on real tensors."""
+    """A tensor with a shape and no memory.
+
+    It says that it is on the CPU, so that autograd, autocast and the choice of kernels work as they
+    do on real tensors.
+    """
 
     __torch_function__ = torch_internals.NO_TORCH_FUNCTION
 
@@ -38,8 +42,9 @@ class Phantom(torch.Tensor):
             constant = record_of(phantom).owner.leftover(phantom)
             if constant is None or any(phantom is item for item in written):
                 raise TraceError(
-                    f"{func} got a weightless tensor outside nbsize's trace: in another thread, "
-                    "or because the model stored it in a global."
+                    f"{func} got one of nbsize's fake tensors, which have no values, outside "
+                    "nbsize's trace. The model passed it to another thread, or stored it in a "
+                    "global."
                 )
             return constant
 
@@ -99,7 +104,10 @@ class Phantom(torch.Tensor):
         return self.untyped_storage().data_ptr() + int(self.storage_offset()) * self.element_size()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TraceError("A weightless tensor cannot be handed to another library by DLPack.")
+        raise TraceError(
+            "nbsize runs the model on fake tensors that have no memory, and these cannot be "
+            "handed to another library by DLPack."
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = alias(self.detach().clone(), type(self))
@@ -109,7 +117,7 @@ class Phantom(torch.Tensor):
         return alias(self, type(self)).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It has no values to pickle, and comes back as zeros."""
+        """A phantom has no values to pickle, so it is loaded back as zeros."""
         return functools.partial(torch.zeros, dtype=self.dtype), (tuple(self.shape),)
 
     def __format__(self, format_spec: str) -> str:
@@ -141,7 +149,10 @@ def as_subclass(
     require_grad: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """In place of torch's function, which runs an op where no tracer can answer it."""
+    """Wrap a phantom in a subclass of ``Parameter``.
+
+    It replaces torch's function for that, which turns the tracer off and then runs an op.
+    """
     if not isinstance(data, Phantom):
         return original(cls, data, require_grad, **kwargs)
     made = alias(data, phantom_class(cls))
@@ -181,7 +192,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def records_in(tensor: torch.Tensor) -> list[StorageRecord]:
-    """Of a phantom, or of the phantoms that a tensor subclass wraps."""
+    """The storage records of a phantom, or of the phantoms that a tensor subclass wraps."""
     if isinstance(tensor, Phantom):
         return [record_of(tensor)]
     if not torch_internals.overrides_dispatch(type(tensor)):

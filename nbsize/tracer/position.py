@@ -39,7 +39,10 @@ _STANDARD_LIBRARY = (f"{Path(os.__file__).parent}{os.sep}", "<frozen ")
 
 
 class _IsMachinery(dict[str, bool]):
-    """By a file's path. It is asked about every frame under every op, so a hit runs no Python."""
+    """Whether a file belongs to torch, nbsize or Python.
+
+    Every frame under every op is looked up here, so it is a dict, where a hit runs no Python code.
+    """
 
     def __missing__(self, path: str) -> bool:
         # Outside a virtual environment, packages are installed inside the standard library.

@@ -15,7 +15,7 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import dtype_name, tensors_in
 from nbsize.introspect.torch_internals import Op
-from nbsize.libraries.torch_quantization.scratch import packed_kernel_scratch
+from nbsize.libraries.quantization.torch_ao import packed_kernel_scratch
 from nbsize.records.trace import Allocation
 from nbsize.tracer.kernels.flops import count_flops
 from nbsize.tracer.op_cache import map_tensors, written_tensors

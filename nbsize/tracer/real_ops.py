@@ -95,7 +95,7 @@ def record_real(recorder: Recorder, tensor: torch.Tensor, op: OpRecord, held: se
 
 
 def real_allocations(recorder: Recorder, tensor: torch.Tensor) -> list[int | None]:
-    """What ``record_real`` recorded for a tensor."""
+    """The positions in the trace of what ``record_real`` recorded for a tensor."""
     if is_dense(tensor):
         return []
     return [recorder.real_allocation(part.untyped_storage()) for part in _parts(tensor)]

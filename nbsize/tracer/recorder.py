@@ -195,7 +195,7 @@ class Recorder:
         return phantom
 
     def records_of(self, tensor: torch.Tensor) -> list[StorageRecord]:
-        """Those of a phantom, of the phantoms in a wrapper, or that stand for a real tensor."""
+        """As ``records_in``, but a real tensor gives the record that stands for its storage."""
         is_real = type(tensor) is not Phantom and not torch_internals.overrides_dispatch(
             type(tensor)
         )
@@ -221,7 +221,7 @@ class Recorder:
         return {index: cast(Allocation, self.trace.events[index]) for index in self._watches}
 
     def device_bytes(self) -> int:
-        """What is on the device now."""
+        """The bytes that are allocated on the device now."""
         self.record_frees()
         events = self.trace.events
         gone = {event.allocation for event in events if type(event) is Free}
@@ -256,7 +256,7 @@ class Recorder:
         return self.values.leftover(tensor)
 
     def stop(self) -> None:
-        """What is alive now outlives the pass."""
+        """Stop recording. What is still allocated is never freed in the trace."""
         self.record_frees()
         self._watches.clear()
         self.spaces.finish()

@@ -3,7 +3,8 @@
 A result is on the host if its operands are. But the model has usually been written for, or loaded
 on, a machine without that GPU, so the CPU in its code may only mean "where the model is". A real
 GPU refuses to combine host and device tensors. So when the twin does, the host tensor is taken to
-have been on the device all along, with all that it was computed from. Doubt counts against the GPU.
+have been on the device all along, with all that it was computed from.
+Where nbsize cannot tell, it counts a tensor on the GPU.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,7 +41,10 @@ _INDEXING = ("aten::index.Tensor", "aten::index_put", "aten::_index_put_impl_")
 
 
 class Residence:
-    """Storages that were computed from one another on the host, and so share one fate."""
+    """A group of storages in host memory that were computed from one another.
+
+    If one of them turns out to belong on the device, they all do.
+    """
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
@@ -67,7 +71,7 @@ class _Operand(NamedTuple):
 
 
 def host_residence(record: StorageRecord) -> Residence | None:
-    """None if the storage is on the device."""
+    """The group in host memory that a storage belongs to. None if it is on the device."""
     residence = record.residence and record.residence.current()
     return residence if residence and residence.reason != "device" else None
 
@@ -77,6 +81,8 @@ def _counts_on_host(residence: Residence) -> bool:
 
 
 class Spaces:
+    """Decides for each storage whether it is in the device's memory or the host's."""
+
     def __init__(self, trace: Trace, has_host: bool) -> None:
         #: False where the CPU itself is being sized.
         self.has_host = has_host
@@ -96,7 +102,7 @@ class Spaces:
             self.add(record.allocation, residence)
 
     def find(self, record: StorageRecord, nbytes: int) -> None:
-        """It is a plain tensor that was on the CPU before the step."""
+        """Note a plain tensor that was on the CPU before the step began."""
         self.settle(record, residence := Residence("found"))
         self._found.append((nbytes, residence))
 
@@ -146,15 +152,16 @@ class Spaces:
         left = sum(nbytes for nbytes, residence in self._found if _counts_on_host(residence))
         if left >= _NOTABLE_BYTES:
             self._trace.assume(
-                f"{format_bytes(left)} of tensors that are on the CPU now are taken to stay there, "
-                "as the step copies from them to the GPU. On the GPU they would add as much.",
+                f"The step copies to the GPU from {format_bytes(left)} of tensors that are on the "
+                "CPU now, so nbsize assumes that they stay there. The margin allows for keeping "
+                "them on the GPU.",
                 left,
             )
         tables = [layer for layer, place in self._tables.items() if _counts_on_host(place)]
         if tables:
             self._trace.assume(
-                f"The table of {abridged(tables)} is taken to be in host memory, "
-                "since the step looks it up with indices that it has sent there."
+                f"The embedding table of {abridged(tables)} is assumed to be in host memory, "
+                "because the step moves the indices to the CPU before it looks them up."
             )
 
     def _meet(self, name: str, operands: list[_Operand]) -> Residence | None:

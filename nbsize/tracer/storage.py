@@ -62,7 +62,7 @@ class Write:
 
 
 def ancestry(version: Version) -> Iterator[Version]:
-    """It and all that it was computed from, each once."""
+    """Yield ``version`` and every version that it was computed from, each once."""
     pending, seen = [version], {version}
     while pending:
         yield (item := pending.pop())
@@ -89,7 +89,11 @@ class Owner(Protocol):
 
 
 class StorageRecord:
-    """It lives exactly as long as its storage, so its end is the moment of the free."""
+    """What the tracer knows of one storage.
+
+    The record lives exactly as long as the storage, so the moment it is collected is the moment of
+    the free.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -157,7 +161,7 @@ class PhantomStorage(torch.UntypedStorage):
 
 
 def storage_of(phantom: torch.Tensor) -> PhantomStorage:
-    """Past any ``__torch_function__``, which a lazy parameter has in order to refuse."""
+    """A phantom's storage, even if it is a lazy parameter, which refuses to give it."""
     with torch_internals.without_subclass_functions():
         return phantom.untyped_storage()  # type: ignore[return-value]
 

@@ -15,9 +15,18 @@ from nbsize.tracer.phantom import Phantom
 from nbsize.twin.copying import Copier
 
 UNCOMPILED = "torch.compile is not modelled: these are the figures of the uncompiled model."
-EXPORTED = "An exported model stays in the mode that it was exported in, for both passes."
-RETIED = "Meta parameters that are the same memory are taken to be tied, as they are once loaded."
-ONE_DEVICE = "The whole batch runs on one device, without replicas or communication buffers."
+EXPORTED = (
+    "An exported model cannot switch between train() and eval(), so both passes are sized in the "
+    "mode that it was exported in."
+)
+RETIED = (
+    "Some parameters on the meta device share their storage. nbsize counts them as tied weights, "
+    "which they will be once they are loaded."
+)
+ONE_DEVICE = (
+    "DataParallel is not modelled. The whole batch runs on one device, without replicas or "
+    "communication buffers."
+)
 
 
 def retie(model: nn.Module, copy: Copier, assume: Callable[[str], None]) -> None:

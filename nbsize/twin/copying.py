@@ -118,7 +118,7 @@ class Copier:
         return bool(self._copies)
 
     def treat_as(self, value: Any, same: Any) -> None:
-        """From now on both have one copy."""
+        """From now on, copying ``value`` gives the copy of ``same``."""
         self._aliases[id(value)] = same
 
     def exchange(self, successors: Mapping[int, Any]) -> None:
@@ -133,7 +133,7 @@ class Copier:
 
     @property
     def builtins(self) -> dict[str, Any]:
-        """Those that the twin's copies of the user's functions see."""
+        """The builtins that the twin's copies of the user's functions see."""
         return self._globals.builtins
 
     def late_copies(self) -> list[Any]:
@@ -373,7 +373,7 @@ class Copier:
 
 
 def sharing_tensors() -> Copier:
-    """It makes new containers and objects around the very same tensors."""
+    """A copier that makes new containers and objects around the same tensors."""
     copier = Copier(torch.device("cpu"))
     for cls in (torch.Tensor, torch.device):
         copier.replace(cls, lambda same: same)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 class Counting:
-    """Its count is a plain attribute, which the search for the worst step can find and set."""
+    """An iterator whose count is an attribute, which the search for the worst step can set."""
 
     def __init__(self, start: Any, step: Any = 1, items: Iterator[Any] | None = None) -> None:
         self.count, self._stride, self._items = start, step, items

@@ -21,7 +21,7 @@ _DEEPEST_TUPLE = 3
 
 
 def remove_escaped(recorder: Recorder, report: Callable[[str], None]) -> None:
-    """Call it once the twin has been collected."""
+    """Take leftover phantoms out of caches. Call it once the twin has been collected."""
     if not recorder.has_phantoms():
         return
     # A tuple, which `get_referrers` is handed as it is and so does not report.

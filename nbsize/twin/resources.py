@@ -34,7 +34,10 @@ _PASS_A_BATCH = "Pass a batch as an input instead."
 
 
 def stand_in(value: Any, copy: _Copy, closing: ExitStack) -> Any:
-    """None for anything else. ``closing`` takes the files that are opened for the twin."""
+    """The twin's replacement for a file, a queue or a generator, and None for any other value.
+
+    ``closing`` takes the files that are opened for the twin.
+    """
     kind = type(value)
     if issubclass(kind, io.IOBase):
         return _file(value, closing)
@@ -44,7 +47,7 @@ def stand_in(value: Any, copy: _Copy, closing: ExitStack) -> Any:
         return _QueueCopy(value, copy)
     if issubclass(kind, queue.SimpleQueue | socket.socket):
         return _Handle(value, may_read=False)
-    if issubclass(kind, data_loading.LOADER_ITERATOR):
+    if data_loading.is_loader_iterator(kind):
         return data_loading.restarted(value, copy)
     if kind is types.GeneratorType:
         return _restarted(value, copy)
@@ -54,7 +57,10 @@ def stand_in(value: Any, copy: _Copy, closing: ExitStack) -> Any:
 
 
 def native_stand_in(value: Any, copy: _Copy) -> Any:
-    """For an object whose state is out of reach. It is shared unless it can be used up or write."""
+    """The twin's replacement for a native object, whose state Python cannot read.
+
+    The twin shares the object itself, unless using it would use it up or write something.
+    """
     kind = type(value)
     methods = (getattr(kind, name, None) for name in _MARKS_A_HANDLE)
     if any(item is not None and not isinstance(item, types.FunctionType) for item in methods):
@@ -141,7 +147,7 @@ def _hdf5(part: Any, copy: _Copy, closing: ExitStack) -> Any:
 
 
 class _QueueCopy(queue.Queue[Any]):
-    """It has the real queue's items and never waits, since no thread serves it."""
+    """A queue with the real queue's items. It never waits, since no thread serves it."""
 
     def __init__(self, real: queue.Queue[Any], copy: _Copy) -> None:
         super().__init__(real.maxsize)

@@ -37,7 +37,7 @@ class Survivors:
                     self._copies[id(original)] = weakref.ref(copy), original
 
     def get(self, original: Any) -> Any:
-        """None if it has no copy, or if that has been freed."""
+        """The copy of ``original``. None if it has no copy, or if the copy has been freed."""
         if id(original) in self._copies:
             return self._copies[id(original)][0]()
         return self._weight(original) if issubclass(type(original), torch.Tensor) else None

@@ -288,7 +288,7 @@ def test_a_model_and_an_optimizer_from_before_the_block_are_unchanged(fails):
     optimizer = torch.optim.Adam(model.parameters())
     train(model, optimizer, steps=1)
     untouched, its_optimizer = copy.deepcopy((model, optimizer))
-    with pytest.raises(KeyboardInterrupt) if fails else torch.enable_grad(), tracer.capture(T4):  # noqa: SIM117
+    with pytest.raises(KeyboardInterrupt) if fails else torch.enable_grad(), tracer.capture(T4):
         train(model, optimizer, device="cuda")
         model.eval().bfloat16()
         if fails:

@@ -7,13 +7,16 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.nn import functional as F
 
 import nbsize
 from nbsize.hardware import cards
 from nbsize.hardware.device import Hardware
+from nbsize.options.declared import parse_options
 from nbsize.run import passes
 from nbsize.run.meters import CudaMeter
+from nbsize.run.session import Session
 from tests.awkward_models import Net
 
 MIB = 2**20
@@ -131,3 +134,13 @@ def test_the_gpu_meter_leaves_out_what_was_there_before_and_the_setup(monkeypatc
         now.update(allocated=130, reserved=1200)
         meter.start()
     assert (meter.allocated, meter.reserved) == (30, 200)
+
+
+@pytest.mark.parametrize("mode", ["weights", "train"])
+def test_the_rank_that_is_traced_is_a_parameter(mode):
+    """Tensor parallelism gives the first of two ranks three of the five rows, and the last two."""
+    session = Session(nn.Sequential(nn.Linear(8, 5, bias=False)), (torch.rand(2, 8),))
+    plan = {"0": ColwiseParallel()}
+    options = parse_options({"parallel": "tp=2", "tp_plan": plan, "mode": mode})
+    frames = [session.size(options, rank).frame() for rank in (0, 1)]
+    assert [frame["weight_bytes"].sum() for frame in frames] == [3 * 8 * 4, 2 * 8 * 4]

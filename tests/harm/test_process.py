@@ -332,6 +332,7 @@ for _ in range(15):
 """
 
 
+@pytest.mark.slow
 def test_an_interrupt_does_not_crash_the_process():
     command = [sys.executable, "-c", INTERRUPTS_IN_BUSY_PYTHON]
     done = subprocess.run(command, capture_output=True, text=True)

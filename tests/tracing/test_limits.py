@@ -41,6 +41,7 @@ def test_too_many_layers(monkeypatch):
         nbsize.frame(nn.Sequential(*(nn.ReLU() for _ in range(10))))
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_converges_under_assumed_values():
     def run(m, x):
         while m.fc(x).norm() > 1e-6:
@@ -175,6 +176,7 @@ def test_a_model_is_freed_as_soon_as_its_user_drops_it(inputs):
     assert frame["activation_bytes"].notna().all()
 
 
+@pytest.mark.slow
 def test_a_hundred_calls_leak_nothing():
     def counts_after(calls):
         for index in range(calls):

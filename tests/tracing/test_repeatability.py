@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import json
 
+import pytest
 import torch
 from torch import nn
 
@@ -62,6 +65,7 @@ def first_and_second_answers(hash_seed):
     return json.loads(subprocess.check_output(command, env=environment, text=True))
 
 
+@pytest.mark.slow
 def test_the_same_answer_twice_in_a_fresh_process_and_again_in_another():
     first, second = first_and_second_answers(hash_seed=1)
     assert second == first

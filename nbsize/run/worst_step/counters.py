@@ -237,5 +237,5 @@ def _is_named_like_one(variable: Variable) -> bool:
 
 
 def _reading(value: Any) -> Any:
-    """What changes when a counter does."""
+    """A value to compare before and after a step, which differs if the counter has changed."""
     return value if type(value) is int else (id(value), torch_internals.write_count(value))

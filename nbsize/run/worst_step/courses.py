@@ -18,7 +18,7 @@ MOST_JUMPS = 16
 
 @dataclass(frozen=True)
 class Luck:
-    """The arguments of a ``Steering``."""
+    """How the random draws of one run are steered: the arguments of a ``Steering``."""
 
     chosen: Mapping[Site, float] = field(default_factory=dict)
     default: float | None = None
@@ -26,7 +26,7 @@ class Luck:
 
 @dataclass(frozen=True)
 class Course:
-    """The way that one run takes."""
+    """The settings of one run: its random draws, its skips ahead and the lengths of its queues."""
 
     luck: Luck = field(default_factory=Luck)
     #: Each gets a round first, so that the branches which it takes have their optimizer's state.

@@ -19,7 +19,10 @@ _DEEPEST = 5
 
 
 class _Blank:
-    """All about a tensor but its memory. A view keeps its whole base alive, so it has that size."""
+    """A tensor's dtype and layout, from which to make more like it.
+
+    A view keeps its whole base alive, so each new tensor gets a base of that size.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -44,7 +47,7 @@ class Queue(ABC):
 
     @abstractmethod
     def resize(self, length: int, items: Iterator[Any]) -> None:
-        """It takes what it lacks from ``items``."""
+        """Bring the queue to ``length``, taking any new items from ``items``."""
 
     def declared_capacity(self) -> int | None:
         return None

@@ -53,7 +53,11 @@ def find_capacities(
 
 
 def _bisect(queues: list[Queue], trials: list[int], found: Capacities) -> Iterator[None]:
-    """All are padded alike, since one's length may decide when another is trimmed."""
+    """Find each queue's capacity by bisection.
+
+    All queues are padded to the same number of steps, since one's length may decide when another is
+    trimmed.
+    """
     #: For each queue, in steps: where it still grew, and where it no longer did.
     grew = dict.fromkeys(queues, 0)
     stopped = dict.fromkeys(queues, math.inf)

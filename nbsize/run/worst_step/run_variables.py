@@ -39,7 +39,7 @@ class Variable(NamedTuple):
     key: Any
 
     def get(self) -> Any:
-        """None if it is no longer there."""
+        """The variable's value, or None if the variable no longer exists."""
         if type(self.holder) is types.CellType:
             return None if is_empty(self.holder) else self.holder.cell_contents
         if isinstance(self.holder, dict):
@@ -57,7 +57,7 @@ class Variable(NamedTuple):
 
 
 def variables_in(run: Run) -> Iterator[tuple[Variable, Any]]:
-    """Each with its value. Only the run's own copies are entered."""
+    """Each variable with its value. It enters only the twin's own copies of objects."""
     roots = [run.state, *(node.module for node in run.nodes), *run.backend.copy.late_copies()]
     pending: deque[tuple[Hashable, Any]] = deque([((), roots)])
     # By identity, with the object, so that its identity stays its own.
@@ -88,7 +88,10 @@ def _is_proxy(kind: Any) -> bool:
 
 
 def _parts(value: Any) -> Iterable[tuple[Hashable, Any, Any, Any]]:
-    """For each: a name, its holder and key if it can be assigned to, and its value."""
+    """What is inside ``value``: each part's name, holder, key and value.
+
+    The holder is None for a part that cannot be assigned to.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         return _entries(value) if len(value) <= _MOST_ITEMS else ()
@@ -114,7 +117,8 @@ def _parts(value: Any) -> Iterable[tuple[Hashable, Any, Any, Any]]:
         return [
             part
             for part in parts
-            if part[0] not in machinery or (part[3] and part[0] not in ("_modules", "_parameters"))
+            if part[0] not in machinery
+            or (part[3] and part[0] not in torch_internals.MEMBER_TABLES)
         ]
     return _entries(vars(value)) if _is_worth_entering(value) else ()
 

@@ -22,11 +22,20 @@ from nbsize.run.passes import Pass, Tracing
 from nbsize.run.worst_step.courses import Course, Findings, Luck, on_course
 from nbsize.steps.workload import Workload
 
-RANDOM_BRANCHES = "The step depends on random draws. It is sized with those that need the most."
-FULL_QUEUES = "A queue grows for a number of steps and then stops. It is sized when it is full."
-LATER_STEPS = "Some steps differ from the first ones. The peak is that of the highest."
+RANDOM_BRANCHES = (
+    "The step depends on random draws. nbsize sized it with the draws that need the most memory."
+)
+FULL_QUEUES = (
+    "The step adds to a queue or a buffer that stops growing after some steps. nbsize sized the "
+    "step with that queue full."
+)
+LATER_STEPS = (
+    "Some steps differ from the first ones, such as an update that runs every 100 steps. The "
+    "peak is that of the step that needs the most memory."
+)
 PERIODIC_GROWTH = (
-    "Work that comes every so many steps keeps more tensors each time, with no limit in sight."
+    "Work that runs every so many steps keeps more tensors each time, and nbsize found no limit "
+    "to that growth."
 )
 
 #: With more combinations of draws than this, one site is varied at a time.
@@ -48,7 +57,7 @@ _Trace = Callable[[Course, list[Findings]], _Trial]
 def at_its_worst(
     tracing: Tracing, workload: Workload, example: Example, describes_calls: bool
 ) -> Pass:
-    """With its first argument bound, it is a ``Tracing`` too."""
+    """Trace the step that needs the most memory. With ``tracing`` bound, it is a ``Tracing``."""
 
     trace = functools.partial(
         _trace, lambda steered: tracing(steered, example, describes_calls), workload
@@ -88,7 +97,9 @@ def _trace(
         trial = _trace(run, workload, dataclasses.replace(course, watches_counters=False), log)
     # Past a limit, an error is the usual way in which a loop ends.
     could_add = 0 if findings.jumps[-1:] == ["limit"] else UNBOUNDED
-    trial.traced.trace.assume(f"A later step failed, and is left out. {failure}", could_add)
+    trial.traced.trace.assume(
+        f"A later step failed, and is left out of the figures. {failure}", could_add
+    )
     return trial
 
 
@@ -165,7 +176,7 @@ def _detours(unreached: set[str], reached: list[tuple[Luck, set[str]]]) -> tuple
 
 
 def _size(trial: _Trial) -> tuple[int, int]:
-    """Of two with the same peak, the one that does more is the worse."""
+    """The key that ranks trials: by their peak, and then by their number of allocations."""
     footprint = classify(trial.traced.trace)
     return footprint.schedule.peak_bytes(), len(footprint.lifetimes)
 

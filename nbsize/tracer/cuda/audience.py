@@ -58,7 +58,10 @@ def _has_cpu_argument(code: CodeType, offset: int) -> bool:
 
 
 def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
-    """By where they stand in the source. Python can be told to keep no such positions."""
+    """Whether one instruction's source text lies inside another's.
+
+    False if Python keeps no positions.
+    """
     part: Any = inner.positions
     whole: Any = outer.positions
     if None in (*part, *whole):

@@ -28,8 +28,9 @@ GPU = torch.device("cuda", 0)
 #: What a host tensor gives as its device. Only this very object is sure to mean the host.
 _HOST = torch.device("cpu")
 REMEMBERED_CPU = (
-    'A device that the code remembers as "cpu" is taken to mean the GPU. To put a tensor in host '
-    'memory, write .cpu(), or "cpu" in the call itself.'
+    'A device that the code remembers as "cpu" in a variable is counted as the GPU, since that '
+    'variable would usually say "cuda" on a machine with one. To put a tensor in host memory, '
+    'call .cpu() or write "cpu" in the call itself.'
 )
 #: What each question gets on the device, and on the host.
 _ANSWERS: dict[Any, tuple[Any, Any]] = {
@@ -100,7 +101,7 @@ class CudaCalls(TorchFunctionMode):
         return _ANSWERS[func][_residence_of(args[0]) is not None]
 
     def _place_named(self, device: Any, caller: FrameType) -> Place | None:
-        """None where the caller means no move, or no real device."""
+        """Where ``device`` sends a tensor. None if it means no move, or names no real device."""
         kind = "cuda" if isinstance(device, int) else torch.device(device).type
         if kind == "cuda":
             return "device"
@@ -215,7 +216,7 @@ class _Move(torch.autograd.Function):
 
 
 def _caller() -> FrameType:
-    """That of the call being handled. Other modes, such as a default device, may be between."""
+    """The frame that made the call being handled, past other modes such as a default device."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back

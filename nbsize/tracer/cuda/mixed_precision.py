@@ -19,9 +19,10 @@ from nbsize.records.trace import Allocation, Free, Trace
 from nbsize.tracer.position import is_machinery
 
 MAY_BE_ON = (
-    'A torch.autocast("cuda") that was made before this call is off. torch turns it off where '
-    "there is no GPU, and its source does not show whether it was meant to be on. Its code is "
-    "sized without it, and the margin has room for the copies that it would make."
+    'The code uses a torch.autocast("cuda") object that was created on this machine, where torch '
+    "disables it because there is no GPU. nbsize cannot tell whether you meant it to be enabled, "
+    "so it sized that code without autocast. The margin allows for the copies that autocast "
+    "would make."
 )
 #: The function with which torch wraps one that autocast decorates.
 _DECORATES = "decorate_autocast"

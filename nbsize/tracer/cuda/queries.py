@@ -24,7 +24,10 @@ from nbsize.tracer.cuda.calls import GPU, CudaCalls
 from nbsize.tracer.cuda.mixed_precision import as_on_a_gpu
 from nbsize.tracer.recorder import Recorder
 
-STREAMS = "The step makes CUDA streams. Each has a cache of its own, but they are sized as one."
+STREAMS = (
+    "The step makes CUDA streams. The allocator keeps a separate cache for each stream, but they "
+    "are sized as one, so the margin allows for more."
+)
 #: What ``"cuda"`` gives as its total, since it is no particular card.
 _ANY_CARD_BYTES = 80 * 2**30
 _BUS_BITS = 1024
@@ -130,7 +133,7 @@ def _instead(function: Callable[..., Any], original: object, *args: Any, **kwarg
 
 def _refuse_to_start(start: Callable[[], None]) -> None:
     if not torch.cuda.is_initialized():
-        raise NeedsGpu("This call needs a real GPU, which a trace never uses.")
+        raise NeedsGpu("This call needs a real GPU, and nbsize never uses one for sizing.")
     start()
 
 

@@ -17,10 +17,14 @@ from nbsize.tracer.values.replay import Values
 from nbsize.tracer.values.sampling import can_estimate
 
 ASSUMED_VALUES = (
-    "The model reads tensor values that depend on absent weights or a large computation. "
-    "Uniform random numbers stood in, so experts are evenly loaded and a branch may differ."
+    "The model reads tensor values that depend on absent weights or a large computation. Uniform "
+    "random numbers stood in for those values, so tokens are spread evenly over any experts, and "
+    "a real run may take a different branch."
 )
-COMPUTED_VALUES = "The model reads tensor values, so the ops behind them were run for real."
+COMPUTED_VALUES = (
+    "The model reads tensor values, as with .item(), so the ops that compute those values were "
+    "run for real."
+)
 
 
 class ValueReads:
@@ -37,7 +41,8 @@ class ValueReads:
             return self.read_all([tensor])[0]
         if (constant := self.leftover(tensor)) is None:
             raise TraceError(
-                "This weightless tensor has outlived nbsize's trace and has no values."
+                "This is one of nbsize's fake tensors. It has outlived nbsize's trace and has no "
+                "values."
             )
         return constant
 

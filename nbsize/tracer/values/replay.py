@@ -55,7 +55,7 @@ class Values:
         if all(map(can_estimate, wanted)) and (schedule := self._schedule(wanted, reads_large)):
             return self._follow(wanted, *schedule, self.sampler().estimate), True
         raise TooLargeError(
-            "It needs tensor values that would take more than "
+            "The model needs tensor values that would take more than "
             f"{format_bytes(MAX_BYTES_PER_VALUE)} to compute. Try a smaller input."
         )
 
@@ -80,7 +80,7 @@ class Values:
         self._spent += nbytes
         if self._spent > 2 * MAX_BYTES_FOR_VALUES:
             raise TraceError(
-                "Its ops only run on real tensors, and this input would take more than "
+                "The model's ops only run on real tensors, and this input would take more than "
                 f"{format_bytes(2 * MAX_BYTES_FOR_VALUES)} of them. Try a smaller input."
             )
 

@@ -21,7 +21,7 @@ _CHOOSERS = ("argmax", "argmin", "argsort", "max", "min", "multinomial", "sort",
 
 
 def can_estimate(version: Version) -> bool:
-    """What follows from integer inputs alone is the user's data, and is not made up."""
+    """False for a value that follows from integer inputs alone, since that is the user's data."""
     return version.from_weights or any(is_inexact(item.dtype) for item in ancestry(version))
 
 
