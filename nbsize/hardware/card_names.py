@@ -34,7 +34,7 @@ def find_device(text: str) -> Hardware:
     return DEVICES[card.name]
 
 
-def parse_budget(memory: int | str) -> int | Hardware:
+def parse_budget(memory: float | str) -> int | Hardware:
     """A number of bytes, or a card that has a size. ``"4090"`` is a card."""
     if not isinstance(memory, str) or not (_find_card(memory) or memory.strip()[:1].isalpha()):
         return parse_bytes(memory)
@@ -44,7 +44,7 @@ def parse_budget(memory: int | str) -> int | Hardware:
     return card
 
 
-def parse_amount(memory: int | str) -> int:
+def parse_amount(memory: float | str) -> int:
     """A budget that may not be a card, whose kernels and context matter as well as its size."""
     if isinstance(memory, str) and (card := _find_card(memory)):
         raise ValueError(

@@ -181,9 +181,9 @@ def of_growth(growth: Counter[str]) -> Assumptions:
         return {}
     holders = abridged([layer for layer, _ in growth.most_common()])
     note = (
-        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak "
-        "shown is that of the third step, and later steps need more. Look for a tensor that is "
-        "kept without detach() or item()."
+        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. nbsize ran "
+        "three steps and reports the peak of the last one, so later steps need more. Look for a "
+        "tensor that is kept without detach() or item()."
     )
     return {note: UNBOUNDED}
 

@@ -3,10 +3,13 @@
 Using one of these uses it up or writes through it, so the twin never gets the real one.
 """
 
+import ast
 import dis
+import gc
 import inspect
 import io
 import itertools
+import operator
 import os
 import queue
 import re
@@ -73,7 +76,7 @@ def native_stand_in(value: Any, copy: _Copy) -> Any:
     try:
         make, parts, *state = value.__reduce__()
     except TypeError:
-        return _Handle(value, may_read=False)
+        return _rebuilt(value, copy)
     if kind is enumerate:
         return Counting(parts[1], items=copy(parts[0]))
     if kind is itertools.count:
@@ -82,6 +85,27 @@ def native_stand_in(value: Any, copy: _Copy) -> Any:
     if state and state[0] is not None:
         iterator.__setstate__(copy(state[0]))
     return iterator
+
+
+def _rebuilt(iterator: Any, copy: _Copy) -> Any:
+    """Since Python 3.14, itertools' iterators cannot be pickled. These four can still be read."""
+    kind = type(iterator)
+    # The first referent is the iterator's type.
+    parts = gc.get_referents(iterator)[1:]
+    if kind is itertools.count:
+        with suppress(ValueError):
+            return Counting(*ast.literal_eval(f"[{repr(iterator)[len('count(') : -1]}]"))
+    if kind is itertools.cycle:
+        # The items not yet seen, if any, and those seen. After a full lap, its place is hidden.
+        return itertools.cycle(itertools.chain(*copy(parts)))
+    if kind is itertools.chain:
+        # The iterables not yet begun and the current one, until it is used up.
+        later, *current = copy(parts) or [()]
+        return itertools.chain(*current, itertools.chain.from_iterable(later))
+    if kind is itertools.repeat:
+        item, times = copy(parts[0]), operator.length_hint(iterator, sys.maxsize)
+        return itertools.repeat(item, times)
+    return _Handle(iterator, may_read=False)
 
 
 def _restarted(generator: Any, copy: _Copy) -> Any:

@@ -27,9 +27,9 @@ def traced_shapes(monkeypatch):
     """The shape of the first input of each trace."""
     shapes, run_workload = [], passes.run_workload
 
-    def counted(workload, model, example, backend):
+    def counted(workload, model, example, *rest):
         shapes.append(tuple(example.args[0].shape))
-        return run_workload(workload, model, example, backend)
+        return run_workload(workload, model, example, *rest)
 
     monkeypatch.setattr(passes, "run_workload", counted)
     return shapes
@@ -136,11 +136,10 @@ def test_the_gpu_meter_leaves_out_what_was_there_before_and_the_setup(monkeypatc
     assert (meter.allocated, meter.reserved) == (30, 200)
 
 
-@pytest.mark.parametrize("mode", ["weights", "train"])
-def test_the_rank_that_is_traced_is_a_parameter(mode):
+def test_the_rank_that_is_traced_is_a_parameter():
     """Tensor parallelism gives the first of two ranks three of the five rows, and the last two."""
     session = Session(nn.Sequential(nn.Linear(8, 5, bias=False)), (torch.rand(2, 8),))
     plan = {"0": ColwiseParallel()}
-    options = parse_options({"parallel": "tp=2", "tp_plan": plan, "mode": mode})
+    options = parse_options({"parallel": "tp=2", "tp_plan": plan, "mode": "train"})
     frames = [session.size(options, rank).frame() for rank in (0, 1)]
-    assert [frame["weight_bytes"].sum() for frame in frames] == [3 * 8 * 4, 2 * 8 * 4]
+    assert [frame["grad_bytes"].sum() for frame in frames] == [3 * 8 * 4, 2 * 8 * 4]

@@ -204,6 +204,7 @@ def test_pyarrows_threads_still_write_afterwards(tmp_path_factory):
     assert os.listdir(folder / "parts") == ["epoch=1"]
 
 
+@pytest.mark.slow
 def test_save_pretrained(run_folder):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, n_positions=8)

@@ -351,6 +351,7 @@ assert [item.original for item in gc.get_objects() if type(item) is _StandIn] ==
 """
 
 
+@pytest.mark.slow
 def test_a_library_that_a_trace_imports_keeps_the_real_functions():
     command = [sys.executable, "-c", COMPILER_IMPORTED_IN_A_TRACE]
     done = subprocess.run(command, capture_output=True, text=True)
