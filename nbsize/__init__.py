@@ -17,7 +17,7 @@ from nbsize.version import __version__
 _MODULES = {
     "advise": "fitting",
     "allocations": "peaks",
-    "compare": "compare",
+    "compare": "frames",
     "frame": "frames",
     "gpus": "frames",
     "max_batch_size": "fitting",

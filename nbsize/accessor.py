@@ -12,9 +12,9 @@ import pandas as pd
 
 from nbsize.options.keywords import CHART_OPTIONS, EXPLORER_SETTINGS, documented
 from nbsize.records.errors import AssumptionWarning
-from nbsize.report import aggregate, allocation_sums, estimates, fit, frames, ncdu
+from nbsize.report import aggregate, estimates, fit, frames, ncdu
 from nbsize.report import peak as peaks
-from nbsize.report.layer_range import Pattern, in_range
+from nbsize.report.hierarchy import Pattern, in_range
 from nbsize.report.what_if_quantized import GroupSize, Names, Scheme, quantized
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class SizeReport:
 
     def _allocations_by(self, column: str, purpose: str) -> pd.DataFrame:
         rows = frames.normalized(self._frame, "allocations")
-        return allocation_sums.grouped(rows, column, purpose)
+        return aggregate.allocations_by(rows, column, purpose)
 
     def totals(self) -> Any:
         """Sum every column of bytes, parameters or FLOPs, and return the sums as a Series.

@@ -15,7 +15,7 @@ import nbsize
 from nbsize.accessor import SizeReport
 from nbsize.options.declared import OPTIONS
 from nbsize.options.keywords import CHART_OPTIONS, EXPLORER_SETTINGS
-from nbsize.report.charts.catalog import CHARTS
+from nbsize.report.charts import CHARTS
 from nbsize.widget.explorer import SETTINGS, Explorer
 
 ROOT = Path(__file__).parent.parent

@@ -1,4 +1,4 @@
-"""A model as the explorer sees it: ``widget/explored.py`` says what each method is for."""
+"""A model as the explorer sees it: ``widget/model_panel.py`` says what each method is for."""
 
 import dataclasses
 import importlib.util
@@ -9,9 +9,8 @@ from typing import Any
 import pandas as pd
 
 from nbsize.advice.fitting import sequence_input, sequence_length_of
-from nbsize.analysis.allocation_frames import lifetimes_frame
-from nbsize.analysis.live_bytes import timeline_frame
 from nbsize.analysis.model_frames import tensor_frame
+from nbsize.analysis.pass_frames import lifetimes_frame, timeline_frame
 from nbsize.api.fitting import advise
 from nbsize.libraries.linear_layers import linear_layers
 from nbsize.libraries.transformers.tensor_parallel import planned_parts

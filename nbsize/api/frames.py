@@ -1,4 +1,4 @@
-"""``nbsize.frame``, ``tensors`` and ``gpus``. Only tracing a model imports torch, which is slow."""
+"""``nbsize.frame``, ``tensors``, ``compare`` and ``gpus``. Only tracing a model imports torch."""
 
 import dataclasses
 import os
@@ -12,12 +12,14 @@ from nbsize.analysis.model_frames import layer_frame, tensor_frame
 from nbsize.analysis.weight_columns import total
 from nbsize.hardware.cards import CARDS, Card
 from nbsize.options.declared import OPTIONS, parse_options
-from nbsize.options.keywords import documented
+from nbsize.options.keywords import FORWARD_KWARGS, documented
 from nbsize.readers.checkpoint import read_checkpoint
 from nbsize.readers.checkpoint.folders import check_exists
 from nbsize.readers.configs.locations import FilePath, is_to_be_built
 from nbsize.records import notes
 from nbsize.records.inventory import Inventory
+from nbsize.report.frames import normalized
+from nbsize.report.side_by_side import align
 
 _MODEL_OR_CHECKPOINT = (
     "A `torch.nn.Module` on any device (`meta` included), a Keras 3 model or a pipeline. Or a "
@@ -83,6 +85,46 @@ def tensors(
     if sizing.inventory.has_lazy_layers and parsed.mode != "weights":
         sizing = session.size(dataclasses.replace(parsed, mode="eval"))
     return sizing.annotate(tensor_frame(sizing.inventory))
+
+
+@documented(
+    FORWARD_KWARGS | OPTIONS,
+    models="A dict from names to frames from `nbsize.frame`, or to anything that `nbsize.frame` "
+    "takes. The inputs and options apply to each entry that is not a frame yet.",
+)
+def compare(models: Mapping[Any, Any], *inputs: Any, **options: Any) -> pd.DataFrame:
+    """Compare models layer by layer, against the first: a row per layer and model.
+
+    Layers are matched by name, allowing for a prefix that only one model has. If a model lacks a
+    layer, `present` is False and the amounts are 0. So each `<metric>_diff` column adds up to the
+    difference between the models' totals.
+
+    Example:
+        >>> both = nbsize.compare({"fp32": df, "int4": df.size_report.quantized(bits=4)})
+        >>> both.size_report.totals()
+    """
+    if not isinstance(models, Mapping):
+        raise TypeError(
+            'compare takes a dict of names to models or frames, such as {"fp32": a, "int4": b}, '
+            f"not {type(models).__name__}."
+        )
+    if len(models) < 2:
+        raise ValueError(f"compare needs at least two models, got {len(models)}.")
+    named = {str(name): model for name, model in models.items()}
+    if len(named) < len(models):
+        raise ValueError(f"The names must differ as text, got {list(models)!r}.")
+    if (inputs or options) and all(isinstance(model, pd.DataFrame) for model in named.values()):
+        raise ValueError("Inputs and options apply to models, and these are all frames already.")
+
+    frames = {}
+    for name, model in named.items():
+        try:
+            sized = model if isinstance(model, pd.DataFrame) else frame(model, *inputs, **options)
+            frames[name] = normalized(sized, "layer")
+        except Exception as error:
+            error.add_note(f"While comparing {name!r}.")
+            raise
+    return align(frames)
 
 
 def gpus() -> pd.DataFrame:

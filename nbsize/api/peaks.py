@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbsize.analysis.allocation_frames import allocation_frame, why_unknown
-from nbsize.analysis.live_bytes import timeline_frame
+from nbsize.analysis.pass_frames import allocation_frame, timeline_frame, why_unknown
 from nbsize.analysis.snapshot_frames import RealRun
 from nbsize.options.declared import ONE_PASS_OPTIONS, parse_for_one_pass
 from nbsize.options.keywords import documented

@@ -82,7 +82,7 @@ EXPLORER_SETTINGS = {
     ),
 }
 
-#: What any chart takes. ``report/charts/catalog.py`` knows which chart takes which.
+#: What any chart takes. ``CHARTS`` in ``report/charts/`` says which chart takes which.
 CHART_OPTIONS = {
     "by": Keyword(
         "str", 'The column to draw, such as `"saved_bytes"`. Most charts default to weight memory.'

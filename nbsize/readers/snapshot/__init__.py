@@ -50,7 +50,7 @@ def read_snapshot(path: Path) -> dict[int, GpuHistory]:
             raise
         # A damaged pickle can put any object anywhere, so nearly any exception can come of it.
         except Exception as error:
-            cause = f"it is truncated, damaged or no pickle ({one_line(error)})."
+            cause = f"it is truncated, damaged or not a pickle ({one_line(error)})."
             raise unreadable(path, cause) from error
         if not isinstance(snapshot, dict) or "segments" not in snapshot:
             raise unreadable(path, "it is not what torch.cuda.memory._dump_snapshot writes.")
