@@ -7,8 +7,6 @@ from torch.utils.data import dataloader
 
 from nbsize.introspect.private_api import DATA_LOADERS
 
-LOADER_ITERATOR = DATA_LOADERS.find("torch.utils.data.dataloader._BaseDataLoaderIter")
-
 
 def is_loader_iterator(cls: type) -> bool:
     """Told without a private name, so that no release of torch can make one go unnoticed."""

@@ -9,27 +9,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-import nbsize
-from nbsize.parallel.ranks import Ranks
+from nbsize.options.declared import parse_options
+from nbsize.run.session import Session
 from tests.parallel import real_job
 from tests.support import cell
 
 X = torch.ones(2, 100)
 
 
-@pytest.fixture
-def as_rank(monkeypatch):
-    """The rank is no option of the public functions, so it is put in where a run makes its job."""
-    initialise = Ranks.__init__
-
-    def with_rank(rank, self, options, hardware, own_mesh, copy, device_type, *_, **__):
-        initialise(self, options, hardware, own_mesh, copy, device_type, rank)
-
-    def frame(rank, model, **options):
-        monkeypatch.setattr(Ranks, "__init__", lambda *args, **kw: with_rank(rank, *args, **kw))
-        return nbsize.frame(model, X, **options)
-
-    return frame
+def as_rank(rank, model, **options):
+    return Session(model, (X,)).size(parse_options(options), rank).frame()
 
 
 def layers(*widths):
@@ -39,7 +28,7 @@ def layers(*widths):
 
 #: Ten rows over three ranks are cut as 4, 4 and 2.
 @pytest.mark.parametrize(("rank", "rows"), [(None, 4), (1, 4), (2, 2)])
-def test_the_last_rank_of_an_uneven_split_has_fewer_rows(rank, rows, as_rank):
+def test_the_last_rank_of_an_uneven_split_has_fewer_rows(rank, rows):
     plan = {"0": ColwiseParallel()}
     frame = as_rank(rank, layers(10), parallel="tp=3", tp_plan=plan, mode="train", loss="sum")
     assert cell(frame, "0", "grad_bytes") == rows * 100 * 4
@@ -53,7 +42,7 @@ def test_the_last_rank_of_an_uneven_split_has_fewer_rows(rank, rows, as_rank):
     assert cell(frame, "0", "weight_bytes") == part.untyped_storage().nbytes()
 
 
-def test_fsdp_pads_the_last_ranks_shard(as_rank):
+def test_fsdp_pads_the_last_ranks_shard():
     frame = as_rank(2, layers(10), parallel="fsdp=3", mode="weights")
     with real_job.fake_job(3, 2):
         real = real_job.fully_shard(layers(10), mesh=init_device_mesh("cpu", (3,)))
@@ -65,7 +54,7 @@ def test_fsdp_pads_the_last_ranks_shard(as_rank):
 
 #: The weights have 1,000 and 300 values, and the third rank gets neither.
 @pytest.mark.parametrize(("rank", "values"), [(None, 1000), (0, 1000), (1, 300), (2, 0)])
-def test_zero_gives_each_rank_its_own_parameters(rank, values, as_rank):
+def test_zero_gives_each_rank_its_own_parameters(rank, values):
     with_momentum = functools.partial(torch.optim.SGD, momentum=0.9)
     frame = as_rank(rank, layers(10, 30), parallel="zero1=3", optimizer=with_momentum, mode="train")
     assert frame["optimizer_bytes"].sum() == values * 4
@@ -74,7 +63,7 @@ def test_zero_gives_each_rank_its_own_parameters(rank, values, as_rank):
     assert sum(item.numel() for item in real.optim.param_groups[0]["params"]) == values
 
 
-def test_a_rank_that_cannot_be_traced(as_rank):
+def test_a_rank_that_cannot_be_traced():
     with pytest.raises(ValueError, match="no rank 3 in a job of 3"):
         as_rank(3, layers(10), parallel="ddp=3")
     with real_job.fake_job(2), pytest.raises(ValueError, match="spread already"):
