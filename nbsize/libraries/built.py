@@ -30,6 +30,10 @@ class Built:
     adapter: tuple[str, Any] | None = None
 
 
+def cannot_build(origin: str, why: str, kind: type[Exception] = ValueError) -> Exception:
+    return kind(f"Cannot build the model of {origin}: {why}")
+
+
 @contextmanager
 def blaming_the_config(origin: str) -> Iterator[None]:
     """Around a library's own code, which may fail in any way on a bad config."""
@@ -37,7 +41,7 @@ def blaming_the_config(origin: str) -> Iterator[None]:
         yield
     except Exception as error:
         kind = ImportError if isinstance(error, ImportError) else ValueError
-        raise kind(f"Cannot build the model of {origin}: {one_line(error)}") from error
+        raise cannot_build(origin, one_line(error), kind) from error
 
 
 def exported_class(package: Any, name: object) -> type | None:

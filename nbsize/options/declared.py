@@ -232,7 +232,7 @@ class Options:
         "Callable[..., Any]",
         "One iteration of your own training loop, which nbsize calls as `step(model, *inputs, "
         "**kwargs)` in place of its standard training step.",
-        parse=parsers.step,
+        parse=parsers.instance_of(Callable, "a function of the model and its inputs"),
         note=describe_value,
     )
     checkpointing: bool | Sequence[type | str] = declare(
@@ -279,7 +279,7 @@ class Options:
         "bool",
         "Keep FSDP's weight shards, gradients and optimizer state in CPU memory. It needs `fsdp` "
         "or `zero2` in `parallel`.",
-        parse=parsers.switch,
+        parse=parsers.instance_of(bool, "True or False"),
         default=False,
         flag=Flag("keep FSDP's weight shards, gradients and optimizer state in CPU memory"),
         control=Control(
@@ -295,7 +295,9 @@ class Options:
         "How tensor parallelism splits the model: a dict for torch's `parallelize_module`, or a "
         "function `plan(model, mesh)` that splits it in place. By default a Hugging Face model "
         "uses its own plan.",
-        parse=parsers.tp_plan,
+        parse=parsers.instance_of(
+            (Callable, Mapping), "a function of the model and a mesh, or a dict of parallel styles"
+        ),
         has_parts=True,
     )
     generate: Mapping[str, Any] | None = declare(

@@ -42,6 +42,15 @@ def at_least(least: int) -> Callable[[str, Any], int]:
     return parse
 
 
+def instance_of(kinds: Any, expected: str) -> Callable[[str, Any], Any]:
+    def parse(name: str, value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise TypeError(f"{name} must be {expected}, got {value!r}.")
+        return value
+
+    return parse
+
+
 def shape_from_text(text: str) -> Shape:
     sizes = re.split(r"\s*[,x]\s*|\s+", text.strip("()[], "))
     if not all(size.isdecimal() for size in sizes):
@@ -105,27 +114,6 @@ def loss(name: str, value: Any) -> Any:
 def target(name: str, value: Any) -> Any:
     if isinstance(value, str | numbers.Number):
         raise TypeError(f"target must be a tensor, or a container of tensors; got {value!r}.")
-    return value
-
-
-def step(name: str, value: Any) -> Any:
-    if not callable(value):
-        raise TypeError(f"step must be a function of the model and its inputs, got {value!r}.")
-    return value
-
-
-def switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return value
-
-
-def tp_plan(name: str, value: Any) -> Any:
-    if not callable(value) and not isinstance(value, Mapping):
-        raise TypeError(
-            f"{name} must be a function of the model and a mesh, or a dict of torch's parallel "
-            f"styles by layer; got {value!r}."
-        )
     return value
 
 

@@ -11,6 +11,7 @@ from nbsize.libraries.built import (
     NEVER_RUNS_CODE,
     Built,
     blaming_the_config,
+    cannot_build,
     exported_class,
     quantization_settings,
     settle,
@@ -23,9 +24,9 @@ def build_diffuser(content: Mapping[str, Any], origin: str, model_class: Any = N
     name = content.get("_class_name")
     model_class = model_class or exported_class(diffusers, name)
     if model_class is None:
-        raise ValueError(f"Cannot build the model of {origin}: {lacks('diffusers', name)}")
+        raise cannot_build(origin, lacks("diffusers", name))
     if not issubclass(model_class, diffusers.ModelMixin):
-        raise ValueError(f"Cannot build the model of {origin}: {name} is not a torch model.")
+        raise cannot_build(origin, f"{name} is not a torch model.")
     config = copy.deepcopy(dict(content))
     quantization = quantization_settings(config.pop("quantization_config", None), origin)
     with blaming_the_config(origin), torch.device("meta"):

@@ -19,6 +19,7 @@ from nbsize.libraries.built import (
     Built,
     Remarks,
     blaming_the_config,
+    cannot_build,
     exported_class,
     quantization_settings,
     settle,
@@ -73,7 +74,7 @@ def parse_config(content: Mapping[str, Any], origin: str, model_class: Any = Non
                 f"transformers {transformers.__version__} has no model type {model_type!r}. "
                 "A later release may have it."
             )
-        raise ValueError(f"Cannot build the model of {origin}: {why}")
+        raise cannot_build(origin, why)
     # Only the library's loader brings an old config up to date, and it reads a folder. This one
     # has no code in it, and the config no key that leads to other files.
     kept = {key: content[key] for key in content.keys() - {"auto_map", "configuration_files"}}
@@ -232,9 +233,8 @@ def _choose_class(
     named = next(filter(None, (_fitting(transformers, config, name) for name in names)), None)
     has_own_code = bool(getattr(config, "auto_map", None))
     if names and named is None and has_own_code:
-        raise ValueError(
-            f"Cannot build the model of {origin}: {names[0]} is defined by code in its repository. "
-            f"{NEVER_RUNS_CODE}"
+        raise cannot_build(
+            origin, f"{names[0]} is defined by code in its repository. {NEVER_RUNS_CODE}"
         )
     remarks: Remarks = {}
     if has_own_code:
@@ -261,9 +261,7 @@ def _choose_class(
     if names:
         why = f"names {names[0]}, which transformers does not have for this model type"
     if assumed is None:
-        raise ValueError(
-            f"Cannot build the model of {origin}: the config {why}. Set its `architectures`."
-        )
+        raise cannot_build(origin, f"the config {why}. Set its `architectures`.")
     note = f"The config {why}, so {assumed.__name__} is assumed. Set `architectures` for another."
     return assumed, remarks | {note: PREMISE}
 

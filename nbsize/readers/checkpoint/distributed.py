@@ -23,12 +23,11 @@ from nbsize.readers.checkpoint.inert_pickle import as_dict, name_of
 from nbsize.readers.checkpoint.pickled_tensors import (
     DescribedTensor,
     TensorReader,
-    itemsize,
     shape_of,
+    whole_entry,
 )
 from nbsize.readers.checkpoint.sections import separate_optimizer, split
 from nbsize.readers.checkpoint.torch_save import as_unreadable
-from nbsize.readers.sharing import whole_claim
 from nbsize.records.inventory import Shape
 
 DATA_SUFFIX = ".distcp"
@@ -114,10 +113,7 @@ def _entry(path: Path, key: str, fields: dict[str, Any]) -> FileEntry:
     dtype = name_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
     if not dtype:
         raise ValueError(f"{key!r} has no dtype")
-    shape = shape_of(fields["size"])
-    return FileEntry(
-        key, shape, dtype, whole_claim((path, key), math.prod(shape) * itemsize(dtype))
-    )
+    return whole_entry(key, shape_of(fields["size"]), dtype, (path, key), None)
 
 
 def _check_whole(path: Path, key: str, item: _Item) -> None:

@@ -139,8 +139,7 @@ class TensorReader:
             return _as_parts(key, parts, None, main=parts[0])
         if function in _FROM_NUMPY:
             shape, dtype = _array_entry(key, args[0], self._file).shape, name_of(args[1])
-            claim = whole_claim((self._file, id(args)), math.prod(shape) * itemsize(dtype))
-            return [FileEntry(key, shape, dtype, claim, str(args[2]))]
+            return [whole_entry(key, shape, dtype, (self._file, id(args)), str(args[2]))]
         if function == "_rebuild_sparse_tensor":
             # Two tensors for the COO layout or three for a compressed one, then the shape.
             fields = args[1]
@@ -153,8 +152,7 @@ class TensorReader:
             return self.entries(args[0], key)
         if function == "_rebuild_meta_tensor_no_storage":
             dtype, shape = name_of(args[0]), shape_of(args[1])
-            claim = whole_claim((self._file, id(args)), math.prod(shape) * itemsize(dtype))
-            return [FileEntry(key, shape, dtype, claim, "meta")]
+            return [whole_entry(key, shape, dtype, (self._file, id(args)), "meta")]
         raise ValueError(f"{key!r} is a kind of tensor that nbsize does not know, {function}")
 
     def _dense(self, key: str, function: str, args: tuple[Any, ...]) -> list[FileEntry]:
@@ -209,6 +207,14 @@ def _as_parts(
         )
         for part in parts
     ]
+
+
+def whole_entry(
+    key: str, shape: Shape, dtype: str, space: Hashable, device: str | None
+) -> FileEntry:
+    """For a tensor that is not a view."""
+    claim = whole_claim(space, math.prod(shape) * itemsize(dtype))
+    return FileEntry(key, shape, dtype, claim, device)
 
 
 def shape_of(value: Any) -> Shape:

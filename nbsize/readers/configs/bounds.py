@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from nbsize.introspect.patching import diverted
 from nbsize.introspect.stack import first_outside
+from nbsize.libraries.built import cannot_build
 from nbsize.records import limits
 
 _DEPTH = re.compile(
@@ -48,11 +49,11 @@ def check_config(content: Mapping[str, Any], origin: str) -> None:
     while pending:
         place, key, value, nesting = pending.pop()
         if nesting > limits.MAX_NESTING:
-            raise _refusal(origin, f"it is nested more than {limits.MAX_NESTING} deep")
+            raise cannot_build(origin, f"it is nested more than {limits.MAX_NESTING} deep.")
         if type(value) in (int, float) and value > limits.MAX_DEPTH_FACTOR:
             most = next((most for pattern, most in _BOUNDS if pattern.fullmatch(key)), value)
             if value > most:
-                raise _refusal(origin, f"its {place} is {value:,}, and the limit is {most:,}")
+                raise cannot_build(origin, f"its {place} is {value:,}, and the limit is {most:,}.")
         elif isinstance(value, Mapping | list | tuple) and id(value) not in entered:
             entered.add(id(value))
             if isinstance(value, Mapping):
@@ -73,7 +74,7 @@ def _check_experts(config: Mapping[Any, Any], origin: str) -> None:
     )
     if blocks <= limits.MAX_REPEATS and blocks * experts > limits.MAX_EXPERTS:
         cause = f"{blocks:,} blocks of {experts:,} experts are over the limit"
-        raise _refusal(origin, f"{cause} of {limits.MAX_EXPERTS:,} experts")
+        raise cannot_build(origin, f"{cause} of {limits.MAX_EXPERTS:,} experts.")
 
 
 @contextmanager
@@ -118,7 +119,3 @@ def _maker_of(module: nn.Module, frame: FrameType) -> FrameType:
     while frame.f_back is not None and frame.f_locals.get("self") is module:
         frame = frame.f_back
     return frame
-
-
-def _refusal(origin: str, cause: str) -> ValueError:
-    return ValueError(f"Cannot build the model of {origin}: {cause}.")

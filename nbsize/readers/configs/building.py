@@ -9,7 +9,7 @@ from torch import nn
 
 from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import hub, peft
-from nbsize.libraries.built import Built, Remarks, blaming_the_config
+from nbsize.libraries.built import Built, Remarks, blaming_the_config, cannot_build
 from nbsize.libraries.diffusers import configs
 from nbsize.libraries.extras import require
 from nbsize.libraries.transformers import from_config
@@ -84,9 +84,8 @@ def _model(
     if "_class_name" in content:
         return configs.build_diffuser(content, origin)
     if "model_type" not in content and "pretrained_cfg" not in content:
-        raise ValueError(
-            f"Cannot build the model of {origin}: it has neither transformers' model_type nor "
-            "diffusers' _class_name."
+        raise cannot_build(
+            origin, "it has neither transformers' model_type nor diffusers' _class_name."
         )
     config = from_config.parse_config(content, origin)
     built = from_config.build_pretrained(

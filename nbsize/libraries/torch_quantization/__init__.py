@@ -1,1 +1,0 @@
-"""Moved. This file goes once nothing imports it."""
