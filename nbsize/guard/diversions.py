@@ -5,9 +5,6 @@ IPython, for one, takes ``open`` from ``io`` as it starts. Other threads pass st
 real functions are back once the last guarded thread has ended.
 """
 
-import functools
-import operator
-import pkgutil
 import sys
 import threading
 import types
@@ -15,10 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from nbsize.introspect.patching import Replacement, StandIn
 from nbsize.introspect.user_code import is_users_module
 
-#: Called as ``replacement(original, ...)``.
-Replacement = Callable[..., Any]
 #: A module or a class, the name of a function in it, and what to call in its place.
 Target = tuple[Any, str, Replacement]
 
@@ -39,58 +35,6 @@ def loaded(table: dict[str, Replacement]) -> Iterator[Target]:
             yield owner, function, replacement
 
 
-class _StandIn:
-    """An object and no function, so that it binds as a method only if the original does."""
-
-    def __init__(
-        self, original: Any, replacement: Replacement, applies: Callable[[], bool]
-    ) -> None:
-        functools.update_wrapper(self, original, updated=())
-        self.original, self._replacement, self.applies = original, replacement, applies
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.applies():
-            return self.original(*args, **kwargs)
-        return self._replacement(self.original, *args, **kwargs)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = hasattr(type(self.original), "__get__") and not hasattr(self.original, "__self__")
-        return types.MethodType(self, instance) if binds and instance is not None else self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.original, name)
-
-    # Another thread may take it meanwhile, and keep it.
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or bool(self.original == other)
-
-    def __hash__(self) -> int:
-        return hash(self.original)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if type(self.original) is types.MethodType or not self.__module__:
-            return operator.itemgetter(0), ([self.original],)
-        return pkgutil.resolve_name, (f"{self.__module__}:{self.original.__qualname__}",)
-
-    # The original may be a class.
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self.original)
-
-    def __subclasscheck__(self, cls: type) -> bool:
-        return issubclass(cls, self.original)
-
-    def __or__(self, other: Any) -> Any:
-        return self.original | other
-
-    def __ror__(self, other: Any) -> Any:
-        return other | self.original
-
-    def __mro_entries__(self, bases: object) -> tuple[type]:
-        return (self.original,)
-
-
 class Diversions:
     """``targets`` is asked again at each ``refresh``. ``applies`` picks the threads."""
 
@@ -104,9 +48,9 @@ class Diversions:
         self._lock = threading.RLock()
         self._holders = 0
         #: By the identity of the original.
-        self._stand_ins: dict[int, _StandIn] = {}
+        self._stand_ins: dict[int, StandIn] = {}
         #: Each as its owner, its name, what the owner held and the stand-in.
-        self._placed: list[tuple[Any, str, Any, _StandIn]] = []
+        self._placed: list[tuple[Any, str, Any, StandIn]] = []
         #: By module, its names for diverted functions. None for the user's, which may gain more.
         self._aliases: dict[str, list[str] | None] = {}
         self._modules_of_interest: list[str] = []
@@ -168,14 +112,14 @@ class Diversions:
             self._divert_aliases()
 
     def _is_ours(self, value: Any) -> bool:
-        return type(value) is _StandIn and value.applies is self._applies
+        return type(value) is StandIn and value.applies is self._applies
 
-    def _stand_in(self, original: Any, replacement: Replacement) -> _StandIn:
+    def _stand_in(self, original: Any, replacement: Replacement) -> StandIn:
         if id(original) not in self._stand_ins:
-            self._stand_ins[id(original)] = _StandIn(original, replacement, self._applies)
+            self._stand_ins[id(original)] = StandIn(original, replacement, self._applies)
         return self._stand_ins[id(original)]
 
-    def _place(self, owner: Any, name: str, stand_in: _StandIn) -> None:
+    def _place(self, owner: Any, name: str, stand_in: StandIn) -> None:
         held = vars(owner).get(name, _ABSENT)
         # A module that another thread has imported meanwhile has taken the stand-in itself.
         self._placed.append(

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from nbsize.guard.apart import in_parent
-from nbsize.guard.diversions import Replacement
 from nbsize.guard.overlay import LARGEST_COPY, Overlay, TooLargeToCopy
 from nbsize.guard.state import current, refuse, under
-from nbsize.introspect.patching import do_nothing
+from nbsize.introspect.patching import Replacement, do_nothing
 from nbsize.introspect.user_code import is_users
 from nbsize.records.units import format_bytes
 

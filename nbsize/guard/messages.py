@@ -7,8 +7,9 @@ import types
 from collections.abc import Iterator
 from typing import Any, Self
 
-from nbsize.guard.diversions import Replacement, Target
+from nbsize.guard.diversions import Target
 from nbsize.guard.state import refuse
+from nbsize.introspect.patching import Replacement
 
 #: The modules whose functions, and whose classes' methods, record or upload something.
 _REPORTERS = """

@@ -13,9 +13,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from nbsize.guard.apart import in_parent
-from nbsize.guard.diversions import Replacement
 from nbsize.guard.state import current, refuse, under
-from nbsize.introspect.patching import do_nothing
+from nbsize.introspect.patching import Replacement, do_nothing
 
 #: These run programs only to learn about the machine, or to compile a kernel.
 _ASK_THE_MACHINE = frozenset({"platform", "ctypes", "uuid", "cpuinfo", "torch", "triton"})

@@ -15,8 +15,7 @@ from typing import IO, Any
 
 import torch
 
-from nbsize.guard.diversions import Replacement
-from nbsize.introspect.patching import do_nothing
+from nbsize.introspect.patching import Replacement, do_nothing
 from nbsize.introspect.tensors import tensors_in
 
 #: Random, so that no file but this process's own placeholder is ever unpickled here.

@@ -1,7 +1,11 @@
 """Changing process-wide objects so that only the current thread notices."""
 
 import functools
+import inspect
+import operator
+import pkgutil
 import threading
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -14,6 +18,65 @@ from torch.optim.optimizer import (
 )
 
 from nbsize.introspect.private_api import TRACING
+
+#: Called as ``replacement(original, ...)``.
+Replacement = Callable[..., Any]
+
+
+class StandIn:
+    """Replaces a function or a class, and calls ``replacement`` in the threads it applies to.
+
+    It is an object and not a function, so that it binds as a method only if the original does.
+    """
+
+    def __init__(
+        self, original: Any, replacement: Replacement, applies: Callable[[], bool]
+    ) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.original, self._replacement, self.applies = original, replacement, applies
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies():
+            return self.original(*args, **kwargs)
+        return self._replacement(self.original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        # A method that is bound already stays so. pybind11's methods only seem to be bound.
+        binds = hasattr(type(self.original), "__get__") and not inspect.ismethod(self.original)
+        return types.MethodType(self, instance) if binds and instance is not None else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+    # Another thread may take it meanwhile, and keep it.
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.original == other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self.original) is types.MethodType or not self.__module__:
+            return operator.itemgetter(0), ([self.original],)
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.original.__qualname__}",)
+
+    # The original may be a class.
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self.original)
+
+    def __subclasscheck__(self, cls: type) -> bool:
+        return issubclass(cls, self.original)
+
+    def __or__(self, other: Any) -> Any:
+        return self.original | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.original
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (self.original,)
 
 
 class _InForce(threading.local):
@@ -29,26 +92,22 @@ _INHERITED = object()
 @contextmanager
 def diverted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """This thread's calls of ``owner.name`` go to ``replacement(original, ...)``."""
-    original, thread = getattr(owner, name), threading.get_ident()
-    # What a class holds may be a descriptor, which looking it up does not give back.
+    original = getattr(owner, name)
+    # What a class holds may be a descriptor, such as pybind11's, which a look-up does not give.
     held = vars(owner).get(name, _INHERITED) if isinstance(owner, type) else original
-    is_active = True
-
-    def divert(*args: Any, **kwargs: Any) -> Any:
-        # Whoever has looked this function up may keep it for good.
-        if is_active and threading.get_ident() == thread:
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    is_class = isinstance(original, type)
-    stand_in = _class_like(original, divert) if is_class else functools.wraps(original)(divert)
+    is_method = callable(held) and not isinstance(held, staticmethod)
+    # Whoever looks the function up meanwhile may keep it, so the stand-in must be able to expire.
+    threads = {threading.get_ident()}
+    stand_in = StandIn(
+        held if is_method else original, replacement, lambda: threading.get_ident() in threads
+    )
     before = _in_force.diversions
     try:
         _in_force.diversions = [*before, (owner, name, held, stand_in)]
         setattr(owner, name, stand_in)
         yield
     finally:
-        is_active = False
+        threads.clear()
         _put(owner, name, held)
         _in_force.diversions = before
 
@@ -72,25 +131,6 @@ def _put(owner: Any, name: str, held: Any) -> None:
         setattr(owner, name, held)
     elif name in vars(owner):
         delattr(owner, name)
-
-
-def _class_like(original: type, make: Callable[..., Any]) -> type:
-    """A class that has the same instances, and calls ``make`` for a new one."""
-
-    class Likeness(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return make(*args, **kwargs)
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, original)
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return issubclass(other, original)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(original, name)
-
-    return Likeness(original.__name__, (), {})
 
 
 @contextmanager

@@ -40,8 +40,7 @@ from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.spaces import Residence
 from nbsize.tracer.storage import StorageRecord
 from nbsize.twin.copying import Copier
-from nbsize.twin.escapes import remove_escaped
-from nbsize.twin.weightless import make_traceable, weightless_copy
+from nbsize.twin.weightless import make_traceable, remove_escaped, weightless_copy
 
 OWN_COLLECTIVES = (
     "The step calls collectives, such as all_reduce, and none was sent. nbsize assumes that the "

@@ -1,7 +1,11 @@
-"""Runs a workload on real memory, and reads the allocator."""
+"""Runs a workload on real memory, and reads the allocator.
+
+A meter counts what is allocated inside ``counting()``. Its peak is the highest after ``start()``.
+"""
 
 import copy
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,13 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from nbsize.examples.example import InputSpec, Resize, as_fed
 from nbsize.guard.apart import stop_if_interrupted
 from nbsize.hardware.device import Hardware
+from nbsize.introspect import torch_internals
 from nbsize.options.declared import Options
 from nbsize.readers.tree import Node
-from nbsize.run.meters import CpuMeter, CudaMeter
 from nbsize.steps.workload import Backend, Workload
 from nbsize.tracer.op_cache import layout_of, storage_key
 from nbsize.twin.adjusting import rebuilt_wrapper
@@ -134,3 +139,49 @@ def filled(meta: torch.Tensor, device: str) -> torch.Tensor:
     """A meta tensor has no values, and any finite ones allocate alike."""
     real = torch.empty_like(meta, device=device)
     return real.normal_(std=_META_WEIGHT_SPREAD) if real.is_floating_point() else real.fill_(1)
+
+
+_MARK = "nbsize.measured"
+
+
+class CpuMeter:
+    allocated = 0
+    reserved: int | None = None
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            yield
+        live = 0
+        started = False
+        for name, nbytes in torch_internals.profiled_events(profiler):
+            started = started or name == _MARK
+            if name == "[memory]":
+                live += nbytes
+            if started:
+                self.allocated = max(self.allocated, live)
+
+    def start(self) -> None:
+        with record_function(_MARK):
+            pass
+
+
+class CudaMeter:
+    allocated = 0
+    reserved: int | None = None
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        gc.collect()
+        # Otherwise workspaces from earlier work would hide in the baseline.
+        torch_internals.free_cublas_workspaces()
+        torch.cuda.empty_cache()
+        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        yield
+        torch.cuda.synchronize()
+        self.allocated = torch.cuda.max_memory_allocated() - allocated
+        self.reserved = torch.cuda.max_memory_reserved() - reserved
+
+    def start(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()

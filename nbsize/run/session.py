@@ -29,10 +29,9 @@ from nbsize.readers.tree import layer_tree
 from nbsize.records.inventory import Inventory
 from nbsize.run import twin_inventory, what_if
 from nbsize.run.input_search import InputSearch
-from nbsize.run.meters import CpuMeter, CudaMeter
 from nbsize.run.passes import Attempts, Pass, Passes
 from nbsize.run.phantom_backend import PhantomBackend
-from nbsize.run.real_backend import RealBackend
+from nbsize.run.real_backend import CpuMeter, CudaMeter, RealBackend
 from nbsize.run.runner import run_workload
 from nbsize.run.sizing import Sizing
 from nbsize.steps.recomputation import check_choice

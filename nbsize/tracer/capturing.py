@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, optim
 
 from nbsize.guard.isolation import isolated_and_guarded
 from nbsize.hardware.device import Hardware
+from nbsize.introspect import torch_internals
 from nbsize.introspect.own_generator import drawing_from
 from nbsize.introspect.patching import around_optimizer_steps, do_nothing, making_subclasses
 from nbsize.libraries import optimizer_catalog, quirks
@@ -28,9 +29,9 @@ from nbsize.tracer.kernels import rules_for
 from nbsize.tracer.kernels.allowances import assume_allowances
 from nbsize.tracer.layer_calls import CallTracker
 from nbsize.tracer.op_cache import OpCache
-from nbsize.tracer.optimizers import choose_implementation
-from nbsize.tracer.phantom import as_subclass
+from nbsize.tracer.phantom import Phantom, as_subclass
 from nbsize.tracer.recorder import Recorder
+from nbsize.tracer.spaces import host_residence
 
 
 @dataclass
@@ -177,7 +178,7 @@ class Capture:
             return
         self.before_optimizer_step(optimizer)
         self.holders.before_optimizer_step(optimizer)
-        choose_implementation(optimizer, self.hardware, self.recorder)
+        _choose_implementation(optimizer, self.hardware, self.recorder)
         if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
             self.recorder.trace.assume(caveat)
 
@@ -196,3 +197,45 @@ class Capture:
                 "would consume. Detach that tensor."
             )
         self.recorder.mark(Mark("backward_start"))
+
+
+def _choose_implementation(
+    optimizer: optim.Optimizer, hardware: Hardware, recorder: Recorder
+) -> None:
+    """Set ``foreach`` and ``capturable`` as torch would on a device that phantoms do not claim."""
+    for group in optimizer.param_groups:
+        is_capturable = bool(group.get("capturable"))
+        has_tensor_rate = isinstance(group.get("lr"), torch.Tensor)
+        undecided = "foreach" in group and group["foreach"] is None and group.get("fused") is None
+        if undecided and not isinstance(optimizer, optim.Adafactor):
+            # On CUDA torch steps all parameters at once where it can, with temporaries to match.
+            is_refused = isinstance(optimizer, optim.Adam) and has_tensor_rate and not is_capturable
+            can = not (is_refused or group.get("differentiable"))
+            is_on_gpu = hardware.family.steps_by_foreach and not _are_on_host(
+                group["params"], recorder
+            )
+            group["foreach"] = is_on_gpu and can and _are_plain(group["params"])
+        if is_capturable and not hardware.is_cuda:
+            # Only a GPU takes it, and a model is often sized for the CPU before it is moved.
+            group["capturable"] = False
+        if has_tensor_rate and (is_capturable or group.get("fused")):
+            group["lr"] = float(group["lr"])
+
+
+def _are_on_host(parameters: list[torch.Tensor], recorder: Recorder) -> bool:
+    return all(
+        host_residence(record) for item in parameters for record in recorder.records_of(item)
+    )
+
+
+def _are_plain(parameters: list[torch.Tensor]) -> bool:
+    """Whether ``foreach`` can step them. One parameter of an unknown class makes torch loop."""
+    # An optimizer that takes a closure has no gradients yet.
+    stepped = [item for item in parameters if item.is_leaf and item.grad is not None] or [
+        item for item in parameters if item.requires_grad
+    ]
+    originals = (
+        next(base for base in cls.__mro__ if not issubclass(base, Phantom))
+        for cls in set(map(type, stepped))
+    )
+    return all(map(torch_internals.steps_by_foreach, originals))

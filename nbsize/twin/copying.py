@@ -33,8 +33,7 @@ from nbsize.twin.copy_policy import (
     without_finaliser,
 )
 from nbsize.twin.own_classes import OwnClasses
-from nbsize.twin.own_globals import OwnGlobals
-from nbsize.twin.survivors import Survivors
+from nbsize.twin.own_globals import OwnGlobals, Survivors
 
 _WEAK_TYPES = (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes)
 _TABLES = frozenset({OrderedDict, dict, set})

@@ -24,7 +24,6 @@ from typing import Any, NoReturn, Self
 from nbsize.guard.overlay import LARGEST_COPY
 from nbsize.guard.state import refuse
 from nbsize.introspect import data_loading
-from nbsize.twin.counted_iterators import Counting
 
 _Copy = Callable[[Any], Any]
 
@@ -269,3 +268,18 @@ class _Database(_Handle):
         self.fetchall()
 
     fetchmany = fetchall
+
+
+class Counting:
+    """An iterator whose count is an attribute, which the search for the worst step can set."""
+
+    def __init__(self, start: Any, step: Any = 1, items: Iterator[Any] | None = None) -> None:
+        self.count, self._stride, self._items = start, step, items
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        result = self.count if self._items is None else (self.count, next(self._items))
+        self.count += self._stride
+        return result

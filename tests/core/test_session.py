@@ -15,7 +15,7 @@ from nbsize.hardware import cards
 from nbsize.hardware.device import Hardware
 from nbsize.options.declared import parse_options
 from nbsize.run import passes
-from nbsize.run.meters import CudaMeter
+from nbsize.run.real_backend import CudaMeter
 from nbsize.run.session import Session
 from tests.awkward_models import Net
 

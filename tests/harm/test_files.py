@@ -445,3 +445,14 @@ def test_the_overlay_acts_as_the_real_file_system_does(seed, tmp_path_factory, m
     copy = tmp_path_factory.mktemp("real") / "copy"
     monkeypatch.chdir(shutil.copytree(".", copy, symlinks=True))
     assert guarded == act()
+
+
+def test_torchs_native_zip_writer(tmp_path):
+    path = tmp_path / "archive.zip"
+
+    def write():
+        torch._C.PyTorchFileWriter(str(path)).write_end_of_file()
+        return path.exists()
+
+    assert run_guarded(write, assume=print)
+    assert not path.exists()

@@ -15,6 +15,7 @@ from nbsize.introspect.stack import OUR_FOLDER
 from nbsize.introspect.user_code import is_empty
 from nbsize.steps.workload import Backend, Run
 from nbsize.twin.copy_policy import is_shared, is_standard
+from nbsize.twin.resources import Counting
 
 #: The items of a longer container are data, and are not looked at.
 _MOST_ITEMS = 10_000
@@ -23,12 +24,7 @@ _WITHOUT_STATE = frozenset({type(None), bool, float, complex, str, bytes, torch.
 #: These optimizers allocate alike in every step, so their thousands of variables are left out.
 _STEADY_OPTIMIZERS = ("torch.optim.", "bitsandbytes.", "torchao.")
 #: Where the objects of nbsize's are defined that hold the user's step and optimizers.
-_OUR_STATE = (
-    "nbsize.steps.",
-    "nbsize.run.",
-    "nbsize.libraries.lightning.",
-    "nbsize.twin.counted_iterators",
-)
+_OUR_STATE = ("nbsize.steps.", "nbsize.run.", "nbsize.libraries.lightning.")
 
 
 class Variable(NamedTuple):
@@ -145,7 +141,8 @@ def _is_worth_entering(value: Any) -> bool:
     if not kind.__dictoffset__ or issubclass(kind, types.ModuleType) or is_shared(value):
         return False
     if str(kind.__module__).startswith("nbsize."):
-        return kind.__module__.startswith(_OUR_STATE) and not isinstance(value, Backend)
+        holds_state = kind is Counting or kind.__module__.startswith(_OUR_STATE)
+        return holds_state and not isinstance(value, Backend)
     if issubclass(kind, torch.optim.Optimizer):
         # RAdam takes another branch from its sixth step on.
         return kind is torch.optim.RAdam or not kind.__module__.startswith(_STEADY_OPTIMIZERS)

@@ -19,8 +19,7 @@ from nbsize.introspect import torch_internals
 from nbsize.introspect.patching import diverted
 from nbsize.introspect.stack import first_outside, is_caused_by_a, running_caches
 from nbsize.records.trace import Multiple
-from nbsize.tracer.cuda.audience import hears_of_gpu
-from nbsize.tracer.cuda.calls import GPU, CudaCalls
+from nbsize.tracer.cuda.calls import GPU, CudaCalls, hears_of_gpu
 from nbsize.tracer.cuda.mixed_precision import as_on_a_gpu
 from nbsize.tracer.recorder import Recorder
 
