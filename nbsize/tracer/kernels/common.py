@@ -10,7 +10,7 @@ from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import linear_algebra, set_operations
-from nbsize.tracer.kernels.rules import InvalidCall, Rules
+from nbsize.tracer.kernels.rules import InvalidCall, Rules, for_ops
 from nbsize.tracer.kernels.strides import (
     laid_out_as,
     made_contiguous,
@@ -180,30 +180,22 @@ def _ctc_loss_backward(
 
 
 KERNELS: Rules = {
-    **dict.fromkeys(("diagonal_scatter", "select_scatter", "slice_scatter"), _written_into_a_copy),
-    **dict.fromkeys(
-        ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss"),
-        _loss_over_its_terms,
+    **for_ops("diagonal_scatter select_scatter slice_scatter", _written_into_a_copy),
+    **for_ops(
+        "mse_loss smooth_l1_loss binary_cross_entropy soft_margin_loss", _loss_over_its_terms
     ),
-    **dict.fromkeys(
-        (
-            "mse_loss_backward",
-            "smooth_l1_loss_backward",
-            "huber_loss_backward",
-            "multi_margin_loss_backward",
-        ),
+    **for_ops(
+        "mse_loss_backward smooth_l1_loss_backward huber_loss_backward multi_margin_loss_backward",
         _loss_gradient,
     ),
-    **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax"), _softmax),
-    **dict.fromkeys(
-        ("_log_softmax_backward_data", "native_layer_norm_backward"), laid_out_as(None)
-    ),
-    **dict.fromkeys(("im2col", "col2im"), _resized_from_input),
+    **for_ops("_softmax _log_softmax _safe_softmax", _softmax),
+    **for_ops("_log_softmax_backward_data native_layer_norm_backward", laid_out_as(None)),
+    **for_ops("im2col col2im", _resized_from_input),
     **quirks.KERNELS,
     **linear_algebra.KERNELS,
     "_ctc_loss": _ctc_loss,
-    **dict.fromkeys(("_ctc_loss_backward", "_ctc_loss_backward.Tensor"), _ctc_loss_backward),
-    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "mv", "addmv"), _same_dtypes),
+    **for_ops("_ctc_loss_backward _ctc_loss_backward.Tensor", _ctc_loss_backward),
+    **for_ops("mm bmm addmm baddbmm mv addmv", _same_dtypes),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "native_batch_norm": _batch_norm,
@@ -212,7 +204,7 @@ KERNELS: Rules = {
     "_grouped_mm": _grouped_mm,
     "_foreach_*": _foreach,
     # They update in place, and have no meta kernel.
-    **dict.fromkeys(("_fused_sgd_", "_fused_adagrad_"), lambda op, *args, **kwargs: None),
+    **for_ops("_fused_sgd_ _fused_adagrad_", lambda op, *args, **kwargs: None),
 }
 
 
@@ -258,15 +250,15 @@ SCRATCH: Rules = {
     **linear_algebra.SCRATCH,
     # A second table like the one from forward.
     "_ctc_loss_backward.*": lambda result, args: logical_bytes(args["log_alpha"]),
-    **dict.fromkeys(("sum", "sum.dim_IntList"), _widened_summands),
-    **dict.fromkeys(("cumsum", "cumprod"), _converted_input),
+    **for_ops("sum sum.dim_IntList", _widened_summands),
+    **for_ops("cumsum cumprod", _converted_input),
     # A mask of the values that count, which is summed as int64.
     "count_nonzero.dim_IntList": lambda result, args: 9 * args["self"].numel() * bool(args["dim"]),
-    **dict.fromkeys(("im2col", "col2im"), _unfolded),
+    **for_ops("im2col col2im", _unfolded),
     "roll": _rolled,
     "repeat_interleave.Tensor": set_operations.repeats,
     "multinomial": set_operations.draws,
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), loss_terms),
+    **for_ops("mse_loss smooth_l1_loss huber_loss", loss_terms),
     "native_layer_norm": made_contiguous("input"),
     "native_layer_norm_backward": made_contiguous("input", "grad_out"),
     # It marks the rows that are masked out entirely.

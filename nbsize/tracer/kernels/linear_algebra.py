@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
-from nbsize.tracer.kernels.rules import InvalidCall, Rules
+from nbsize.tracer.kernels.rules import InvalidCall, Rules, for_ops
 from nbsize.tracer.kernels.strides import ScratchRule, first_result
 
 #: The exponential holds five powers of its input, five sums of them, and for one matrix two more.
@@ -170,16 +170,13 @@ KERNELS: Rules = {"geqrf": _householder_factors, "linalg_lstsq": _least_squares}
 COPIES: dict[str, ScratchRule] = {
     "_linalg_svd": _one_copy,
     # The pivots, as int32. A determinant's sign comes from counting those that moved, as int64.
-    **dict.fromkeys(("linalg_inv_ex", "linalg_lu"), _with_vectors(1, 4 + 1)),
-    **dict.fromkeys(("_linalg_det", "_linalg_slogdet"), _with_vectors(0, 1 + 8 + 4)),
+    **for_ops("linalg_inv_ex linalg_lu", _with_vectors(1, 4 + 1)),
+    **for_ops("_linalg_det _linalg_slogdet", _with_vectors(0, 1 + 8 + 4)),
     # The eigenvalues' real and imaginary parts, before they are joined.
     "_linalg_eigvals": _with_vectors(1, 2 * 4),
-    **dict.fromkeys(
-        ("linalg_lu_solve", "linalg_ldl_solve", "ormqr"),
-        _unless_by_columns,
-    ),
+    **for_ops("linalg_lu_solve linalg_ldl_solve ormqr", _unless_by_columns),
     "_linalg_eigh": lambda result, args: 0 if args["compute_v"] else _one_copy(result, args),
-    **dict.fromkeys(("tril", "triu", "linalg_cholesky_ex", "linalg_ldl_factor_ex"), _triangle),
+    **for_ops("tril triu linalg_cholesky_ex linalg_ldl_factor_ex", _triangle),
     "linalg_eig": _eig,
     "linalg_qr": _qr,
     "linalg_lstsq": lambda result, args: _for_each_solution(args["self"], result),

@@ -22,18 +22,10 @@ Rules = Mapping[str, Callable[..., Any]]
 Sizer = Callable[[Op, Sequence[Any], dict[str, Any]], tuple[Any, int]]
 #: Ops whose kernels call other ops. Many more do, but hold only their results, so are not run.
 _BUILT_OF_OTHERS = frozenset(
-    {
-        "_euclidean_dist",
-        "_trilinear",
-        "affine_grid_generator",
-        "binary_cross_entropy_with_logits",
-        "count_nonzero",
-        "isinf",
-        "linalg_pinv",
-        "logsumexp",
-        "soft_margin_loss",
-        "soft_margin_loss_backward",
-    }
+    """
+    _euclidean_dist _trilinear affine_grid_generator binary_cross_entropy_with_logits count_nonzero
+    isinf linalg_pinv logsumexp soft_margin_loss soft_margin_loss_backward
+    """.split()  # noqa: SIM905
 )
 #: A kernel that runs more is in a loop, whose later turns are like its first.
 _MOST_OPS = 100
@@ -128,6 +120,11 @@ class KernelRules:
     def _size(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, int]:
         result = self.run_kernel(op, args, kwargs)
         return result, self.scratch_bytes(op, result, args, kwargs)
+
+
+def for_ops(names: str, rule: Rule) -> dict[str, Rule]:
+    """Entries of a table that give several ops one rule. Spaces separate the names."""
+    return dict.fromkeys(names.split(), rule)
 
 
 def find_rule(table: Mapping[str, Rule], name: str) -> Rule | None:

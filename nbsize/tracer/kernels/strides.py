@@ -49,6 +49,12 @@ def made_contiguous(*names: str) -> ScratchRule:
     return lambda result, args: copied_bytes(torch.contiguous_format, *map(args.get, names))
 
 
+def in_layout_of(leader: str, *others: str) -> ScratchRule:
+    """The same for a kernel that works channels-last if the argument ``leader`` is."""
+    names = leader, *others
+    return lambda result, args: copied_bytes(working_format(args[leader]), *map(args.get, names))
+
+
 def expanded_points(result: Tensor, args: dict[str, Any]) -> int:
     """``cdist`` first expands both sets of points to the whole batch."""
     points = [args[name].expand(*result.shape[:-2], -1, -1) for name in ("x1", "x2")]

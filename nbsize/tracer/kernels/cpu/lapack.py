@@ -12,7 +12,7 @@ import torch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.tracer.kernels import linear_algebra
 from nbsize.tracer.kernels.linear_algebra import matrices_of
-from nbsize.tracer.kernels.rules import Bound, Rules
+from nbsize.tracer.kernels.rules import Bound, Rules, for_ops
 
 #: ``workspace(rows, columns, named arguments)``
 Workspace = Callable[[int, int, dict[str, Any]], int]
@@ -66,11 +66,8 @@ def _for_more_threads(result: Any, args: dict[str, Any]) -> int:
 
 
 _WORKSPACES: dict[str, Workspace] = {
-    **dict.fromkeys(
-        ("linalg_qr", "geqrf", "linalg_householder_product", "_linalg_eigvals"),
-        _panel,
-    ),
-    **dict.fromkeys(("ormqr", "linalg_ldl_factor_ex"), _panel),
+    **for_ops("linalg_qr geqrf ormqr linalg_householder_product", _panel),
+    **for_ops("_linalg_eigvals linalg_ldl_factor_ex", _panel),
     "_linalg_eigh": _symmetric,
     "linalg_eig": lambda rows, columns, args: _EIGENVECTOR_PANEL * rows,
     "linalg_lstsq": _least_squares,
@@ -89,6 +86,6 @@ def _with_workspace(name: str, result: Any, args: dict[str, Any]) -> int:
 
 
 SCRATCH: Rules = {f"{name}.*": functools.partial(_with_workspace, name) for name in _WORKSPACES}
-BOUNDS = dict.fromkeys(
-    ("_linalg_svd.*", "linalg_pinv.*", "linalg_polar.*"), Bound(OUTSIDE_THE_ALLOCATOR, _svd)
+BOUNDS = for_ops(
+    "_linalg_svd.* linalg_pinv.* linalg_polar.*", Bound(OUTSIDE_THE_ALLOCATOR, _svd)
 ) | {f"{name}.*": Bound(FOR_EACH_THREAD, _for_more_threads) for name in _WORKSPACES}

@@ -27,7 +27,7 @@ from nbsize.tracer.kernels.cpu.onednn_convolution import (
     Float16Convolution,
 )
 from nbsize.tracer.kernels.cpu.operand_copies import is_onednn_on, summed_in_float32
-from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules
+from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules, for_ops
 from nbsize.tracer.kernels.strides import (
     channels_last_format,
     copied_bytes,
@@ -327,9 +327,7 @@ SCRATCH: Rules = {
     **dict.fromkeys(linear_algebra.BATCHED_PRODUCTS, _batch_of_products),
 }
 BOUNDS = {
-    **dict.fromkeys(
-        ("convolution", "convolution_backward"), Bound(UNUSUAL_CONVOLUTION, _other_convolution)
-    ),
+    **for_ops("convolution convolution_backward", Bound(UNUSUAL_CONVOLUTION, _other_convolution)),
     **dict.fromkeys(
         linear_algebra.SINGLE_PRODUCTS + linear_algebra.BATCHED_PRODUCTS,
         Bound(HALF_PRECISION, _product_buffers),

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.tracer.kernels import common
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.strides import (
     ScratchRule,
     copied_bytes,
     expanded_points,
     first_result,
+    in_layout_of,
     laid_out_as,
     made_contiguous,
     merge_into_one,
@@ -37,10 +38,6 @@ _MEAN = 1
 # Operands of another layout
 
 
-def _in_ranks(patterns: str, ranks: str = "123") -> list[str]:
-    return [pattern.format(rank) for pattern in patterns.split() for rank in ranks]
-
-
 def _in_one_layout(*names: str) -> ScratchRule:
     """The loop is channels-last if the first of these arguments is."""
 
@@ -53,10 +50,6 @@ def _in_one_layout(*names: str) -> ScratchRule:
 
 def _contiguous_gradients(result: Tensor, args: dict[str, Any]) -> int:
     return copied_bytes(torch.contiguous_format, args["grad_output"], result)
-
-
-def _group_norm_backward(result: Any, args: dict[str, Any]) -> int:
-    return copied_bytes(working_format(args["input"]), args["input"], args["grad_out"])
 
 
 def _resized(result: Tensor, args: dict[str, Any]) -> int:
@@ -208,96 +201,75 @@ def _index_add(result: Tensor, args: dict[str, Any]) -> int:
     return 2 * logical_bytes(result) if result.dtype in HALF and is_scatter and not is_fast else 0
 
 
-_PADDING = "reflection_pad{}d replication_pad{}d"
-_PADDING_BACKWARD = "reflection_pad{}d_backward replication_pad{}d_backward"
-_NEAREST_BACKWARD = "upsample_nearest{}d_backward _upsample_nearest_exact{}d_backward"
-_SHUFFLES = ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
+_PADDING = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
+_PADDING_BACKWARD = " ".join(f"{name}_backward" for name in _PADDING.split())
+_SHUFFLES = "pixel_shuffle pixel_unshuffle channel_shuffle"
+_POOLING = "avg_pool2d adaptive_max_pool2d _adaptive_avg_pool2d max_pool2d_with_indices"
+_FOLLOW_THEIR_GRADIENT = """
+    reflection_pad1d_backward replication_pad1d_backward avg_pool2d_backward
+    _adaptive_avg_pool2d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+    _upsample_nearest_exact3d_backward
+"""
+_NEED_A_CONTIGUOUS_GRADIENT = """
+    upsample_linear1d_backward upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward
+    _upsample_bicubic2d_aa_backward avg_pool3d_backward adaptive_max_pool3d_backward
+    _adaptive_avg_pool3d_backward
+"""
+
 #: Their meta kernels give the layouts that CUDA's results have.
 KERNELS: Rules = {
-    **dict.fromkeys(
-        (*_in_ranks(_PADDING, "23"), *_SHUFFLES, "max_unpool2d", "native_group_norm"),
-        laid_out_as(0),
-    ),
-    **dict.fromkeys(
-        (*_in_ranks(_PADDING_BACKWARD, "23"), "native_group_norm_backward"), laid_out_as(1)
-    ),
+    **for_ops(f"{_PADDING} {_SHUFFLES} max_unpool2d native_group_norm", laid_out_as(0)),
+    **for_ops(f"{_PADDING_BACKWARD} native_group_norm_backward", laid_out_as(1)),
     "native_batch_norm_backward": laid_out_as(1),
-    **dict.fromkeys(("log_sigmoid_forward", "rrelu_with_noise"), laid_out_as(None)),
+    **for_ops("log_sigmoid_forward rrelu_with_noise", laid_out_as(None)),
 }
 SCRATCH: Rules = {
-    **dict.fromkeys(
-        (
-            *_in_ranks(_PADDING),
-            *_SHUFFLES,
-            *_in_ranks("max_pool{}d_with_indices", "23"),
-            *("avg_pool2d", "adaptive_max_pool2d", "_adaptive_avg_pool2d"),
-        ),
-        _in_one_layout("self"),
+    **for_ops(f"{_PADDING} reflection_pad1d replication_pad1d {_SHUFFLES}", _in_one_layout("self")),
+    **for_ops(f"{_POOLING} max_pool3d_with_indices", _in_one_layout("self")),
+    **for_ops(f"{_PADDING_BACKWARD} {_FOLLOW_THEIR_GRADIENT}", _in_one_layout("grad_output")),
+    "max_pool2d_with_indices_backward": _in_one_layout("grad_output", "indices"),
+    "max_pool3d_with_indices_backward": _in_one_layout("grad_output", "indices"),
+    **for_ops(_NEED_A_CONTIGUOUS_GRADIENT, _contiguous_gradients),
+    **for_ops(
+        "grid_sampler_2d_backward adaptive_max_pool2d_backward", made_contiguous("grad_output")
     ),
-    **dict.fromkeys(
-        (
-            *_in_ranks(_PADDING_BACKWARD),
-            *_in_ranks(_NEAREST_BACKWARD),
-            *("upsample_bilinear2d_backward", "upsample_trilinear3d_backward"),
-            *("avg_pool2d_backward", "_adaptive_avg_pool2d_backward"),
-        ),
-        _in_one_layout("grad_output"),
-    ),
-    **dict.fromkeys(
-        _in_ranks("max_pool{}d_with_indices_backward", "23"),
-        _in_one_layout("grad_output", "indices"),
-    ),
-    **dict.fromkeys(
-        (
-            *("upsample_linear1d_backward", "upsample_bicubic2d_backward"),
-            *("_upsample_bilinear2d_aa_backward", "_upsample_bicubic2d_aa_backward"),
-            *("avg_pool3d_backward", "adaptive_max_pool3d_backward"),
-            "_adaptive_avg_pool3d_backward",
-        ),
-        _contiguous_gradients,
-    ),
-    **dict.fromkeys(
-        ("grid_sampler_2d_backward", "adaptive_max_pool2d_backward"), made_contiguous("grad_output")
-    ),
-    **dict.fromkeys(
-        ("avg_pool3d", "log_sigmoid_forward", "rrelu_with_noise", "max", "min", "_pdist_forward"),
+    **for_ops(
+        "avg_pool3d log_sigmoid_forward rrelu_with_noise max min _pdist_forward",
         made_contiguous("self"),
     ),
-    **dict.fromkeys(
-        ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"),
-        made_contiguous("self", "target"),
+    **for_ops(
+        "nll_loss_forward nll_loss2d_forward multi_margin_loss", made_contiguous("self", "target")
     ),
     "multi_margin_loss_backward": made_contiguous("self", "target"),
     "nll_loss2d_backward": made_contiguous("target"),
     "native_group_norm": _in_one_layout("input"),
-    "native_group_norm_backward": _group_norm_backward,
+    "native_group_norm_backward": in_layout_of("input", "grad_out"),
     "_cdist_forward": expanded_points,
     "_cdist_backward": expanded_points,
-    **dict.fromkeys(("masked_scatter", "masked_scatter_"), made_contiguous("source")),
-    **dict.fromkeys(("upsample_nearest2d", "_upsample_nearest_exact2d"), _resized),
+    **for_ops("masked_scatter masked_scatter_", made_contiguous("source")),
+    **for_ops("upsample_nearest2d _upsample_nearest_exact2d", _resized),
     "upsample_bilinear2d": _resized_bilinearly,
     "index_select": _index_select,
-    **dict.fromkeys(("argmax", "argmin"), _flattened),
-    **dict.fromkeys(("median.dim", "nanmedian.dim"), _median),
+    **for_ops("argmax argmin", _flattened),
+    **for_ops("median.dim nanmedian.dim", _median),
     "searchsorted.Tensor": _searched("self", "sorted_sequence"),
     "bucketize.Tensor": _searched("self", "boundaries"),
-    **dict.fromkeys(("_fft_r2c", "_fft_c2c"), _fft),
+    **for_ops("_fft_r2c _fft_c2c", _fft),
     "_fft_c2r": _fft_to_real,
     "gelu_backward": _gelu_backward,
-    **dict.fromkeys(("sum", "sum.dim_IntList"), _sum),
+    **for_ops("sum sum.dim_IntList", _sum),
     "mean.*": _mean,
     "linalg_vector_norm": _norm,
-    **dict.fromkeys(("nansum", "prod.*", "any.*", "all.*"), _as_result),
-    **dict.fromkeys(("cat", "stack"), _joined),
-    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _pointwise_loss),
+    **for_ops("nansum prod.* any.* all.*", _as_result),
+    **for_ops("cat stack", _joined),
+    **for_ops("mse_loss smooth_l1_loss huber_loss", _pointwise_loss),
     "binary_cross_entropy": _averaged_terms,
     # These are elementwise, but torch does not tag them so.
-    **dict.fromkeys(
-        ("mse_loss_backward", "smooth_l1_loss_backward", "floor_divide", "rsub.Tensor"),
-        promoted_operands,
+    **for_ops(
+        "mse_loss_backward smooth_l1_loss_backward floor_divide rsub.Tensor", promoted_operands
     ),
-    **dict.fromkeys(
-        ("gather", "scatter.*", "scatter_.*", "scatter_add", "scatter_add_"), _scattered
-    ),
-    **dict.fromkeys(("index_add", "index_add_"), _index_add),
+    **for_ops("gather scatter.* scatter_.* scatter_add scatter_add_", _scattered),
+    **for_ops("index_add index_add_", _index_add),
 }

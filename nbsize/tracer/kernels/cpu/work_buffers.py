@@ -9,7 +9,7 @@ from torch import Tensor
 from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels import common, set_operations
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.set_operations import INDEX_BYTES, dense_rows
 from nbsize.tracer.kernels.strides import (
     copied_bytes,
@@ -148,30 +148,28 @@ def _histogram(result: Tensor, args: dict[str, Any]) -> int:
 
 KERNELS: Rules = {
     "native_batch_norm": _batch_norm_results,
-    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
+    **for_ops("_embedding_bag _embedding_bag_forward_only", _bags),
 }
 SCRATCH: Rules = {
     "native_batch_norm": _batch_norm,
     "native_batch_norm_backward": _batch_norm_backward,
     "_scaled_dot_product_flash_attention_for_cpu": lambda result, args: _attention_tiles(args, 1),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    **dict.fromkeys(("sort", "sort.stable"), _sort),
+    **for_ops("sort sort.stable", _sort),
     "kthvalue": _kth_value,
-    **dict.fromkeys(("median", "nanmedian"), lambda result, args: logical_bytes(args["self"])),
-    **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), _antialiased),
-    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bag_of_each_index),
+    **for_ops("median nanmedian", lambda result, args: logical_bytes(args["self"])),
+    **for_ops("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", _antialiased),
+    **for_ops("_embedding_bag _embedding_bag_forward_only", _bag_of_each_index),
     "_embedding_bag_backward": _bags_backward,
     # The mask is converted to numbers.
-    **dict.fromkeys(
-        ("native_dropout", "native_dropout_backward"),
+    **for_ops(
+        "native_dropout native_dropout_backward",
         lambda result, args: logical_bytes(args.get("input", args.get("grad_output"))),
     ),
     "masked_scatter_backward": _masked_scatter_backward,
-    **dict.fromkeys(("_unique", "_unique2"), _unique),
+    **for_ops("_unique _unique2", _unique),
     "unique_dim": _unique_slices,
-    **dict.fromkeys(
-        ("unique_consecutive", "unique_dim_consecutive"), lambda result, args: dense_rows(args)
-    ),
+    **for_ops("unique_consecutive unique_dim_consecutive", lambda result, args: dense_rows(args)),
     "isin.Tensor_Tensor": lambda result, args: set_operations.membership(_SORT_BYTES, args),
     "_coalesce": functools.partial(common.coalesced, _SORT_BYTES),
     "bincount": made_contiguous("self", "weights"),

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend
 
 from nbsize.hardware.device import Hardware
-from nbsize.introspect.patching import do_nothing
 from nbsize.introspect.private_api import private_op
 from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import HALF, logical_bytes
@@ -43,7 +42,7 @@ _MOST_KEY_SPLITS = 200
 
 
 class Attention:
-    def __init__(self, hardware: Hardware, assume: Assume = do_nothing) -> None:
+    def __init__(self, hardware: Hardware, assume: Assume) -> None:
         self._hardware = hardware
         self._assume = assume
 

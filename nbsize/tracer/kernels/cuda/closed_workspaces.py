@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nbsize.introspect.tensors import logical_bytes, tensors_in
 from nbsize.tracer.kernels.linear_algebra import batch_size, matrices_of
-from nbsize.tracer.kernels.rules import Bound
+from nbsize.tracer.kernels.rules import Bound, for_ops
 from nbsize.tracer.kernels.strides import channels_last_format
 
 _FLOAT = torch.float32.itemsize
@@ -130,15 +130,13 @@ _CUSOLVER = {
 
 
 BOUNDS = {
-    **dict.fromkeys(
-        ("native_batch_norm", "native_batch_norm_backward"),
+    **for_ops(
+        "native_batch_norm native_batch_norm_backward",
         Bound(_reason("cuDNN", "channels-last batch norm"), _batch_norm),
     ),
     "_scaled_dot_product_cudnn_attention": Bound(_reason("cuDNN", "attention"), _attention),
-    **dict.fromkeys(("_ctc_loss", "_ctc_loss_backward.*"), Bound(_reason("cuDNN", "CTC"), _ctc)),
-    **dict.fromkeys(
-        ("_fft_r2c", "_fft_c2c", "_fft_c2r"), Bound(_reason("cuFFT", "a transform"), _fft)
-    ),
+    **for_ops("_ctc_loss _ctc_loss_backward.*", Bound(_reason("cuDNN", "CTC"), _ctc)),
+    **for_ops("_fft_r2c _fft_c2c _fft_c2r", Bound(_reason("cuFFT", "a transform"), _fft)),
     **{
         f"{name}.*": Bound(UNKNOWN_WORKSPACE, rule)
         for rule, names in _CUSOLVER.items()

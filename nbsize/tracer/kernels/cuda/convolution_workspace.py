@@ -18,7 +18,7 @@ from nbsize.introspect.tensors import HALF, logical_bytes
 from nbsize.records.units import round_up
 from nbsize.tracer.kernels.cuda.features import accumulator_size, uses_cudnn
 from nbsize.tracer.kernels.cuda.staged_reductions import staging_bytes
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.strides import copied_bytes, working_format
 
 ESTIMATE = (
@@ -97,6 +97,6 @@ def _unfolded(output: Tensor, args: dict[str, Any]) -> int:
 
 def scratch_rules(hardware: Hardware) -> Rules:
     return {
-        **dict.fromkeys(("convolution", "_convolution"), functools.partial(_forward, hardware)),
+        **for_ops("convolution _convolution", functools.partial(_forward, hardware)),
         "convolution_backward": functools.partial(_backward, hardware),
     }

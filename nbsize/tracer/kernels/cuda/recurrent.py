@@ -18,7 +18,7 @@ from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels.cuda.features import uses_cudnn
-from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules
+from nbsize.tracer.kernels.rules import Bound, InvalidCall, Rules, for_ops
 
 ESTIMATE = (
     "cuDNN's memory for recurrent layers is an estimate: both the reserve space that it keeps for "
@@ -213,7 +213,7 @@ _MODES = {
     for overload in ("input", "data")
 }
 LAYERS = frozenset(_MODES)
-SCRATCH: Rules = dict.fromkeys(("_cudnn_rnn", "_cudnn_rnn_backward"), _scratch)
+SCRATCH: Rules = for_ops("_cudnn_rnn _cudnn_rnn_backward", _scratch)
 
 
 def interceptors(hardware: Hardware) -> Rules:

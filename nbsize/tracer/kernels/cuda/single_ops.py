@@ -13,12 +13,12 @@ from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.kernels.cuda.features import accumulator_size
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.strides import (
-    ScratchRule,
     channels_last_format,
     copied_bytes,
     expanded_points,
+    in_layout_of,
     made_contiguous,
     working_format,
 )
@@ -57,11 +57,6 @@ def _rms_norm(
     if channels_last_format(tensor) or (weight is not None and weight.dtype != tensor.dtype):
         return proceed(tensor, shape, weight, eps)
     return torch.layer_norm(tensor, shape, weight)
-
-
-def _softmax_backward(result: Tensor, args: dict[str, Any]) -> int:
-    """It first multiplies the gradient by the output, into a tensor of its own."""
-    return logical_bytes(args["output"])
 
 
 def _ctc_backward(result: Tensor, args: dict[str, Any]) -> int:
@@ -112,17 +107,6 @@ def _layer_norm_backward(hardware: Hardware, result: Any, args: dict[str, Any]) 
 # Kernels that first copy an operand which is not dense in the layout that they work in
 
 
-def _laid_out_as(leader: str, *others: str) -> ScratchRule:
-    """A scratch rule for a kernel that works channels-last if ``leader`` is."""
-
-    def scratch(result: Any, args: dict[str, Any]) -> int:
-        return copied_bytes(
-            working_format(args[leader]), *(args[name] for name in (leader, *others))
-        )
-
-    return scratch
-
-
 def _batch_norm(proceed: Redispatch, images: Tensor, weight: Any, bias: Any, *args: Any) -> Any:
     """cuDNN is given a dense copy, so that is what backward keeps and the output's layout."""
     is_cudnn_enabled = args[-1]
@@ -151,33 +135,32 @@ INTERCEPTORS: Rules = {
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,
 }
-_SCRATCH: Rules = {
-    "_softmax_backward_data": _softmax_backward,
-    "_cdist_forward": expanded_points,
-    "_cdist_backward": lambda result, args: (
-        expanded_points(result, args) + _distances_backward(result, args)
-    ),
-    **dict.fromkeys(("masked_scatter", "masked_scatter_"), _masked_scatter),
-    "masked_scatter_backward": _masked_scatter_backward,
-    "_pdist_backward": _distances_backward,
-    **dict.fromkeys(("_ctc_loss_backward", "_ctc_loss_backward.Tensor"), _ctc_backward),
-    "native_batch_norm_backward": _batch_norm_backward,
-    "native_group_norm": made_contiguous("input"),
-    "native_group_norm_backward": made_contiguous("input", "grad_out"),
-    "nll_loss2d_forward": made_contiguous("self", "target"),
-    "nll_loss2d_backward": made_contiguous("target"),
-    **dict.fromkeys(("max_pool2d_with_indices", "avg_pool2d"), _laid_out_as("self")),
-    **dict.fromkeys(
-        ("max_pool2d_with_indices_backward", "avg_pool2d_backward"),
-        _laid_out_as("self", "grad_output"),
-    ),
-    **dict.fromkeys(
-        ("upsample_bilinear2d_backward", "upsample_nearest2d_backward"),
-        _laid_out_as("grad_output"),
-    ),
-}
 
 
 def scratch_rules(hardware: Hardware) -> Rules:
-    layer_norm = functools.partial(_layer_norm_backward, hardware)
-    return {**_SCRATCH, "native_layer_norm_backward": layer_norm}
+    return {
+        "native_layer_norm_backward": functools.partial(_layer_norm_backward, hardware),
+        # It first multiplies the gradient by the output, into a tensor of its own.
+        "_softmax_backward_data": lambda result, args: logical_bytes(args["output"]),
+        "_cdist_forward": expanded_points,
+        "_cdist_backward": lambda result, args: (
+            expanded_points(result, args) + _distances_backward(result, args)
+        ),
+        **for_ops("masked_scatter masked_scatter_", _masked_scatter),
+        "masked_scatter_backward": _masked_scatter_backward,
+        "_pdist_backward": _distances_backward,
+        **for_ops("_ctc_loss_backward _ctc_loss_backward.Tensor", _ctc_backward),
+        "native_batch_norm_backward": _batch_norm_backward,
+        "native_group_norm": made_contiguous("input"),
+        "native_group_norm_backward": made_contiguous("input", "grad_out"),
+        "nll_loss2d_forward": made_contiguous("self", "target"),
+        "nll_loss2d_backward": made_contiguous("target"),
+        **for_ops("max_pool2d_with_indices avg_pool2d", in_layout_of("self")),
+        **for_ops(
+            "max_pool2d_with_indices_backward avg_pool2d_backward",
+            in_layout_of("self", "grad_output"),
+        ),
+        **for_ops(
+            "upsample_bilinear2d_backward upsample_nearest2d_backward", in_layout_of("grad_output")
+        ),
+    }

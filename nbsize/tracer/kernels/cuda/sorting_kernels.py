@@ -14,7 +14,7 @@ from torch import Tensor
 from nbsize.introspect.tensors import logical_bytes
 from nbsize.tracer.kernels import set_operations
 from nbsize.tracer.kernels.cuda.features import accumulator_size
-from nbsize.tracer.kernels.rules import Rules
+from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.set_operations import INDEX_BYTES, dense_rows
 from nbsize.tracer.kernels.strides import made_contiguous
 
@@ -112,18 +112,14 @@ def _index_put(result: Any, args: dict[str, Any]) -> int:
 
 
 SCRATCH: Rules = {
-    **dict.fromkeys(("sort", "sort.stable"), _sort),
-    **dict.fromkeys(("median", "nanmedian"), _sorted_whole),
-    **dict.fromkeys(("_unique", "_unique2", "unique_dim"), functools.partial(_unique, True)),
-    **dict.fromkeys(
-        ("unique_consecutive", "unique_dim_consecutive"), functools.partial(_unique, False)
-    ),
+    **for_ops("sort sort.stable", _sort),
+    **for_ops("median nanmedian", _sorted_whole),
+    **for_ops("_unique _unique2 unique_dim", functools.partial(_unique, True)),
+    **for_ops("unique_consecutive unique_dim_consecutive", functools.partial(_unique, False)),
     "isin.Tensor_Tensor": _membership,
     "multinomial": _draws,
     "mode": lambda result, args: logical_bytes(args["self"]),
     "nonzero": made_contiguous("self"),
     "embedding_dense_backward": _embedding_backward,
-    **dict.fromkeys(
-        ("index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"), _index_put
-    ),
+    **for_ops("index_put index_put_ _index_put_impl_ _unsafe_index_put", _index_put),
 }
