@@ -1,5 +1,6 @@
 """One run as a rank of a job: the layout that was asked for, or the one that the model has."""
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbsize.analysis.weight_columns import weight_tensors
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import distributed_internals as internals
 from nbsize.introspect import private_api, process_groups, torch_internals
@@ -22,7 +24,7 @@ from nbsize.parallel import replicas, sharding, splitting
 from nbsize.parallel.world import FakeWorld
 from nbsize.readers.tree import Node
 from nbsize.records.errors import LayoutError, RuleError, one_line
-from nbsize.records.inventory import Shape
+from nbsize.records.inventory import Inventory, LayerRecord, Shape
 from nbsize.records.parallelism import Parallelism
 from nbsize.records.schema import abridged
 from nbsize.tracer.kernels.rules import Assume
@@ -273,3 +275,29 @@ def _describe_fsdp(layout: Parallelism, options: Options) -> Iterator[str]:
             "Gradients are taken to be synchronized after every batch. If you turn that off while "
             "accumulating, each rank holds the full gradients."
         )
+
+
+def of_rank(twin: Inventory, whole: Inventory, mesh_shape: Shape, notes: list[str]) -> Inventory:
+    """The inventory of one rank: the whole model's layers and parameters, with this rank's bytes.
+
+    ``twin`` was read after the twin was spread over the ranks, and ``whole`` before that.
+    """
+    by_name = {layer.name: layer for layer in whole.layers}
+    layers = [_merged(layer, by_name.get(layer.name)) for layer in twin.layers]
+    assumptions = [*whole.assumptions, *notes]
+    return dataclasses.replace(whole, layers=layers, assumptions=assumptions, mesh_shape=mesh_shape)
+
+
+def _merged(layer: LayerRecord, before: LayerRecord | None) -> LayerRecord:
+    if before is None:
+        return dataclasses.replace(layer, tensors=weight_tensors(layer))
+    known = {tensor.name: tensor for tensor in weight_tensors(before)}
+    weights = []
+    for tensor in weight_tensors(layer):
+        old = known.get(tensor.name, tensor)
+        counts = {"params": old.params, "trainable_params": old.trainable_params}
+        weights.append(dataclasses.replace(tensor, device=old.device, **counts))  # type: ignore[arg-type]
+    attributes = [tensor for tensor in before.tensors if tensor.role == "attribute"]
+    return dataclasses.replace(
+        before, tensors=weights + attributes, packing=layer.packing or before.packing
+    )

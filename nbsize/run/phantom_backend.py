@@ -20,7 +20,7 @@ from nbsize.introspect.stack import is_caused_by
 from nbsize.introspect.tensors import dtype_name, tensors_in
 from nbsize.libraries import quirks
 from nbsize.options.declared import Options
-from nbsize.parallel.rank_inventory import of_rank
+from nbsize.parallel.ranks import of_rank
 from nbsize.readers.module import read_layers
 from nbsize.readers.tree import Node, owned_parameters
 from nbsize.records.errors import CannotTrain, TraceError, as_cause

@@ -83,7 +83,7 @@ class Phantom(torch.Tensor):
         with torch_internals.plain_torch():
             return real.item()
 
-    # A parameter's own class may rebuild it on a move. `cuda_calls.py` answers these instead.
+    # A parameter's own class may rebuild it on a move. `cuda/calls.py` answers these instead.
     to = torch.Tensor.to
     cuda = torch.Tensor.cuda
     cpu = torch.Tensor.cpu
