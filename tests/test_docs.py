@@ -12,6 +12,7 @@ import contextlib
 import doctest
 import importlib.util
 import re
+import runpy
 import sys
 import tempfile
 import textwrap
@@ -25,6 +26,7 @@ from nbsize.output.files import replacing
 
 ROOT = Path(__file__).parent.parent
 WIDTH = 100
+SCREEN_LINES, LINES_THAT_MAKE_ADDS = 30, 3
 FLAGS = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
 CODE_BLOCK = re.compile(r"^```\w*\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
@@ -89,6 +91,15 @@ def test_a_page_shows_real_output(page):
     result = run(page, doctest.DocTestRunner(optionflags=FLAGS, verbose=False))
     assert result.attempted
     assert not result.failed, f"To update it: python -m tests.test_docs {page.relative_to(ROOT)}"
+
+
+@pytest.mark.slow
+def test_the_demo_prints_one_screen(capsys):
+    pytest.importorskip("torchvision")
+    runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    lines = capsys.readouterr().out.splitlines()
+    assert 0 < len(lines) <= SCREEN_LINES - LINES_THAT_MAKE_ADDS
+    assert max(map(len, lines)) <= WIDTH
 
 
 class OutputCollector(doctest.DocTestRunner):
