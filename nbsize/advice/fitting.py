@@ -12,7 +12,7 @@ from nbsize.analysis.verdict import PASS_LABELS, Verdict, judge, ordinary_host_b
 from nbsize.examples.example import InputSpec, leaves
 from nbsize.hardware.card_names import parse_amount
 from nbsize.inputs.given import length_dim, no_length
-from nbsize.libraries.transformers.length_limits import longest_prompt
+from nbsize.libraries.transformers.generating import longest_prompt
 from nbsize.options.declared import Options
 from nbsize.records.errors import TraceError
 from nbsize.records.inventory import Shape
@@ -28,7 +28,7 @@ class Budget:
     """The memory that a job may use: ``memory``, or by default all that the GPU has."""
 
     def __init__(
-        self, memory: int | str | None, cuda_context: int | str | None, options: Options
+        self, memory: float | str | None, cuda_context: int | str | None, options: Options
     ) -> None:
         if memory is not None:
             self._asked = parse_amount(memory)

@@ -2,73 +2,38 @@
 
 import functools
 import importlib.util
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from nbsize.examples.example import InputSpec
-from nbsize.hardware.device import Hardware
 from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import peft
-from nbsize.options.declared import Options
-from nbsize.readers.repetition import outermost, repeated_blocks
+from nbsize.parallel import sharding
 from nbsize.readers.source import Source
-from nbsize.readers.tree import Node, layer_tree
-from nbsize.run.passes import Pass
+from nbsize.readers.tree import layer_tree, outermost, repeated_blocks
 from nbsize.run.sizing import Sizing
 from nbsize.steps.loss import is_plain_cross_entropy, language_models_in
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.LazyBatchNorm2d
 
 
-@dataclass(frozen=True)
 class Job:
-    source: Source
-    sizing: Sizing
-
-    @property
-    def options(self) -> Options:
-        return self.sizing.options
-
-    @property
-    def hardware(self) -> Hardware:
-        return self.sizing.hardware
-
-    @property
-    def model(self) -> nn.Module:
-        return self.source.module
-
-    @functools.cached_property
-    def traced(self) -> Pass:
-        return self.sizing.passes.traced[self.sizing.required_pass()]
-
-    @property
-    def trains(self) -> bool:
-        return self.traced.workload.name == "train"
-
-    @property
-    def batch_size(self) -> int:
-        return self.traced.example.batch_size or 1
-
-    @property
-    def has_adapters(self) -> bool:
-        return any(peft.is_adapted(node.module) for node in self.nodes)
-
-    @property
-    def is_pretrained(self) -> bool:
-        return descends_from(self.model, "transformers", "PreTrainedModel")
-
-    @property
-    def is_distributed(self) -> bool:
-        """Whether the user has wrapped or sharded the model, and not just passed ``parallel``."""
-        return bool(self.sizing.inventory.mesh_shape) and self.options.parallel is None
-
-    @property
-    def has_generated_padding(self) -> bool:
-        """nbsize pads a batch of texts that it generates, but not a single text."""
+    def __init__(self, source: Source, sizing: Sizing) -> None:
+        self.source, self.sizing = source, sizing
+        self.model, self.options, self.hardware = source.module, sizing.options, sizing.hardware
+        self.traced = sizing.passes.traced[sizing.required_pass()]
+        self.trains = self.traced.workload.name == "train"
+        self.batch_size = self.traced.example.batch_size or 1
+        self.nodes = layer_tree(self.model)
+        self.blocks = outermost(self.nodes, repeated_blocks(self.nodes))
+        self.is_pretrained = descends_from(self.model, "transformers", "PreTrainedModel")
+        self.has_adapters = any(peft.is_adapted(node.module) for node in self.nodes)
+        #: Whether the user has wrapped or sharded the model, and not just passed ``parallel``.
+        self.is_distributed = bool(sizing.inventory.mesh_shape) and self.options.parallel is None
         mask = self.traced.example.kwargs.get("attention_mask")
-        return isinstance(mask, InputSpec) and bool(mask.marks)
+        #: nbsize pads a batch of texts that it generates, but not a single text.
+        self.has_generated_padding = isinstance(mask, InputSpec) and bool(mask.marks)
 
     @functools.cached_property
     def loss_is_mean_over(self) -> str | None:
@@ -85,12 +50,13 @@ class Job:
         return "labels" if is_cross_entropy and _holds_classes(example.target) else "samples"
 
     @functools.cached_property
-    def nodes(self) -> list[Node]:
-        return layer_tree(self.model)
+    def fsdp_units(self) -> list[str]:
+        """The names of the modules that FSDP would shard one by one."""
+        return [unit.name for unit in sharding.units_of(self.model, self.nodes)]
 
     @functools.cached_property
-    def blocks(self) -> list[Node]:
-        return outermost(self.nodes, repeated_blocks(self.nodes))
+    def has_scalar_parameters(self) -> bool:
+        return bool(sharding.scalars_of(self.model))
 
     @functools.cached_property
     def normalizes_batches(self) -> bool:

@@ -2,15 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbsize.advice import snippets
 from nbsize.advice.change import Change, Edit, no_bound
 from nbsize.advice.job import Job
-from nbsize.introspect.tensors import dtype_name
 from nbsize.libraries.transformers.tensor_parallel import planned_parts
-from nbsize.parallel import sharding
 from nbsize.records.parallelism import Parallelism
 
 _MOST_GPUS = 1024
@@ -27,7 +25,8 @@ def multi_gpu_changes(job: Job) -> Iterator[Change]:
         return
     if job.trains and layout.fsdp and layout.fsdp == layout.ranks and not job.options.offload:
         words = "offload the weights, gradients and optimizer state to CPU memory"
-        edit = Edit(words, {"offload": True}, _sharding_code(job, offloads=True)(layout.fsdp))
+        code = snippets.fully_sharded(job, layout.fsdp, offloads=True)
+        edit = Edit(words, {"offload": True}, code)
         yield Change("offload", "none", edit, least_fixed_bytes=no_bound)
     yield _sharded(job, layout)
 
@@ -54,7 +53,6 @@ def _sharded(job: Job, layout: Parallelism) -> Change:
     # If the job's GPUs hold replicas now, sharding over those same GPUs is tried first.
     fewest = 2 * layout.ranks if layout.ranks in (1, layout.fsdp) else layout.ranks
     levels = max((_MOST_GPUS // fewest).bit_length(), 1)
-    code_for = _sharding_code(job, offloads=job.options.offload)
 
     def edit(level: int, earlier: Mapping[str, Any]) -> Edit:
         gpus = fewest * 2 ** (levels - level)
@@ -62,7 +60,7 @@ def _sharded(job: Job, layout: Parallelism) -> Change:
         whole = job.batch_size * layout.ranks
         each = max(math.ceil(whole / gpus), min(job.batch_size, 2 if job.normalizes_batches else 1))
         words = f"shard the model over {gpus} GPUs (FSDP2) with a batch of {each} on each"
-        code = code_for(gpus)
+        code = snippets.fully_sharded(job, gpus, offloads=job.options.offload)
         if each != job.batch_size:
             options["batch_size"] = each
             code += f"\n{snippets.BATCH_SIZE.format(each)}"
@@ -73,18 +71,3 @@ def _sharded(job: Job, layout: Parallelism) -> Change:
     # FSDP's mixed precision replaces autocast, which would keep more ops in float32.
     effect: Any = "numerics" if job.options.autocast_dtype else "none"
     return Change("gpus", effect, edit, levels=levels, least_fixed_bytes=no_bound)
-
-
-def _sharding_code(job: Job, *, offloads: bool) -> Callable[[int], str]:
-    """A function that writes the code for a given number of GPUs."""
-    units = [unit.name for unit in sharding.units_of(job.model, job.nodes)]
-    mixed = dtype_name(job.options.mixed_dtype) if job.options.mixed_dtype else None
-    has_scalars = bool(sharding.scalars_of(job.model))
-    return lambda gpus: snippets.fully_sharded(
-        gpus,
-        units,
-        mixed,
-        offloads=offloads,
-        has_batch_norm=job.normalizes_batches,
-        has_scalars=has_scalars,
-    )

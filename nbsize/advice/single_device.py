@@ -19,8 +19,12 @@ from nbsize.advice.usage import Usage
 from nbsize.introspect.tensors import HALF, dtype_name
 from nbsize.libraries import peft
 from nbsize.libraries.lightning import declarations as lightning
-from nbsize.libraries.transformers import generating, switches
-from nbsize.libraries.transformers.pretrained import pretrained_parts
+from nbsize.libraries.transformers import generating
+from nbsize.libraries.transformers.pretrained import (
+    checkpointing_switch_name,
+    has_checkpointing_on,
+    pretrained_parts,
+)
 from nbsize.options.declared import Options
 from nbsize.records.schema import LOSS
 from nbsize.records.trace import OpRecord
@@ -175,7 +179,7 @@ def _checkpointing(job: Job) -> Iterator[Change]:
             for name in job.traced.recomputed
         )
     ]
-    switch = switches.switch_name(job.model) if job.is_pretrained else None
+    switch = checkpointing_switch_name(job.model) if job.is_pretrained else None
     has_cache = bool(pretrained_parts(job.model))
 
     def edit(level: int, earlier: Mapping[str, Any]) -> Edit:
@@ -288,7 +292,9 @@ def _quantizing(job: Job, scheme: str, words: str) -> Edit:
         compute_dtype = what_if.compute_dtype(job.model, options)
         lines = [snippets.quantized(scheme, dtype_name(dtype), dtype_name(compute_dtype))]
         if job.trains:
-            switch = switches.switch_name(job.model) if switches.is_on(job.model) else None
+            switch = (
+                checkpointing_switch_name(job.model) if has_checkpointing_on(job.model) else None
+            )
             lines.append(snippets.quantized_training(switch, widens=options.weight_dtype is None))
         if job.options.lora is not None and options.weight_dtype in HALF:
             lines.append(snippets.ADAPTERS_IN_HALF)

@@ -6,6 +6,8 @@ Names from the user's model are inserted only through ``repr``, so they cannot b
 from collections.abc import Sequence
 from textwrap import dedent
 
+from nbsize.advice.job import Job
+
 GPUS_IN_A_MACHINE = 8
 _TRAINED = "[p for p in model.parameters() if p.requires_grad]"
 _OWN_SETTINGS = "# Pass your own lr, weight_decay and parameter groups, as you do now."
@@ -89,8 +91,8 @@ def _text(code: str) -> str:
 def allocator(settings: str) -> str:
     return _text(f"""
         import os
-        # This needs Linux. On Windows torch ignores expandable_segments.
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}  # set it before the GPU is first used
+        # Set this before the GPU is first used. On Windows, torch ignores expandable_segments.
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}
     """)
 
 
@@ -226,24 +228,17 @@ def _launch(gpus: int, group: int = 1) -> str:
     )
 
 
-def fully_sharded(
-    gpus: int,
-    units: Sequence[str],
-    mixed: str | None,
-    *,
-    offloads: bool,
-    has_batch_norm: bool,
-    has_scalars: bool,
-) -> str:
+def fully_sharded(job: Job, gpus: int, *, offloads: bool) -> str:
     lines = [_launch(gpus), _JOIN_JOB.strip(), "from torch.distributed import fsdp", ""]
-    if has_batch_norm:
+    mixed = job.options.mixed_dtype
+    if job.normalizes_batches:
         lines.append("model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)")
     settings = ""
     if mixed:
-        settings += f", mp_policy=fsdp.MixedPrecisionPolicy(torch.{mixed}, torch.float32)"
+        settings += f", mp_policy=fsdp.MixedPrecisionPolicy({mixed}, torch.float32)"
     if offloads:
         settings += ", offload_policy=fsdp.CPUOffloadPolicy()"
-    if has_scalars:
+    if job.has_scalar_parameters:
         lines.append(
             "scalars = {p for p in model.parameters() if not p.dim()}  # FSDP cannot shard scalars"
         )
@@ -251,7 +246,7 @@ def fully_sharded(
         settings += ", ignored_params=scalars"
     remark = "build the optimizer after this" + (", and remove autocast" if mixed else "")
     lines += [
-        f"blocks = [model.get_submodule(name) for name in {_listed(units)}]",
+        f"blocks = [model.get_submodule(name) for name in {_listed(job.fsdp_units)}]",
         f"for module in [*blocks, model]:  # {remark}",
         f"    fsdp.fully_shard(module{settings})",
     ]

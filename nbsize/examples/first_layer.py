@@ -20,13 +20,8 @@ _SEQUENCE = 128
 _LAYERS_TRIED = 3
 _WEIGHT_NAMES = frozenset({"weight", "qweight", "weight_packed"})
 _WIDTH_NAMES = (
-    "in_channels",
-    "in_features",
-    "infeatures",
-    "input_size",
-    "num_embeddings",
-    "embed_dim",
-    "nx",
+    *("in_channels", "in_features", "infeatures", "input_size"),
+    *("num_embeddings", "embed_dim", "nx"),
 )
 _LARGEST_SIDE = {1: 2**18, 2: 2048, 3: 512}
 _USUAL_SIDES = {

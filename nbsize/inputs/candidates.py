@@ -14,7 +14,7 @@ from nbsize.inputs.given import Given, length_dim, shapes_at
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries import declared_inputs
 from nbsize.libraries.declared_inputs import while_readable
-from nbsize.libraries.transformers import config_inputs, image_prompts, text_batches
+from nbsize.libraries.transformers import config_inputs, image_prompts
 from nbsize.options.declared import Options
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Shape
@@ -63,7 +63,7 @@ def _without_target(
     for example in generated:
         # A step takes the arguments that it names, and no others.
         if options.step is None:
-            example = text_batches.as_collated(model, example, kwargs)
+            example = config_inputs.as_collated(model, example, kwargs)
         yield _with_keywords(example, kwargs)
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbsize.examples.first_layer import required_inputs
-from nbsize.examples.loaders import without_workers
 from nbsize.guard.isolation import isolated
+from nbsize.guard.process_calls import without_workers
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.lightning import declarations as lightning
 from nbsize.options.declared import Options

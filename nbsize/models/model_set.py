@@ -17,7 +17,7 @@ from nbsize.readers.tree import layer_tree, owned_parameters
 from nbsize.records.errors import CopyError, one_line
 from nbsize.records.inventory import Shape
 from nbsize.tracer.op_cache import storage_key
-from nbsize.tracer.real_ops import is_dense
+from nbsize.tracer.phantom import is_dense
 from nbsize.twin.adjusting import rebuilt_wrapper, retie
 from nbsize.twin.copying import Copier
 
@@ -134,8 +134,6 @@ class MetaCopy:
                 if name in now:
                     pairs[id(parameter)] = parameter, now[name]
         return ModelSet(self.model, self._others, list(pairs.values()))
-
-    as_subject = as_model_set
 
     def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if _has_storage(tensor) and storage_key(tensor) in self._storages:

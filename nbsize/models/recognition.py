@@ -17,7 +17,7 @@ from nbsize.models.keras.internals import is_layer
 from nbsize.models.keras.source import KerasSource
 from nbsize.models.pipelines import PipelineModule, PipelineSource
 from nbsize.options.declared import Options
-from nbsize.readers.configs.building import Components, build, is_description
+from nbsize.readers.configs.building import build, is_description
 from nbsize.readers.source import Source
 from nbsize.records.inventory import Inventory
 from nbsize.records.schema import ROOT
@@ -110,21 +110,18 @@ def _built_from(description: Any) -> Source:
     def work() -> Source:
         with isolated():
             torch.set_default_dtype(torch.float32)
-            return _as_source(build(description))
+            built = build(description)
+            if isinstance(built, Built):
+                return ConfigSource(built)
+            class_name, parts = built
+            remarks: Remarks = {}
+            for name, part in parts.items():
+                remarks |= part.remarks | _left_unquantized(part, f"The config of {name}")
+            modules = {name: part.module for name, part in parts.items()}
+            return PipelineSource(class_name, modules, remarks=remarks)
 
     # In another thread, so that the caller's default device and grad mode do not affect the model.
     return run_apart(work)
-
-
-def _as_source(built: Built | Components) -> Source:
-    if isinstance(built, Built):
-        return ConfigSource(built)
-    class_name, components = built
-    remarks: Remarks = {}
-    for name, component in components.items():
-        remarks |= component.remarks | _left_unquantized(component, f"The config of {name}")
-    modules = {name: component.module for name, component in components.items()}
-    return PipelineSource(class_name, modules, remarks=remarks)
 
 
 class ConfigSource(Source):

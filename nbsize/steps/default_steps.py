@@ -63,7 +63,8 @@ def inference(example: Example) -> Workload:
 def training(example: Example, options: Options, target_keyword: str | None = None) -> Workload:
     """Its step raises ``CannotTrain`` if the forward works but backward or the optimizer fails."""
     state = _Training(Loss(options.loss), Updater(options.optimizer), target_keyword)
-    lead_in = _accumulate if options.accumulation_steps > 1 else None
+    # One earlier batch is enough, since every batch after the first starts with gradients.
+    lead_in = _forward_and_backward if options.accumulation_steps > 1 else None
     return Workload("train", _train, state, _prepare, lead_in, trusts_first_round=_trust(example))
 
 
@@ -115,11 +116,6 @@ def _infer(run: Run) -> Any:
         return _forward(run, is_last=True)
 
 
-def _accumulate(run: Run) -> None:
-    """One earlier batch is enough, since every batch after the first starts with gradients."""
-    _forward_and_backward(run, is_last=False)
-
-
 def _train(run: Run) -> None:
     # An ordinary loop still has these in its variables while the optimizer steps.
     output, loss = _forward_and_backward(run, is_last=True)
@@ -128,7 +124,7 @@ def _train(run: Run) -> None:
     del output, loss
 
 
-def _forward_and_backward(run: Run, *, is_last: bool) -> tuple[Any, torch.Tensor]:
+def _forward_and_backward(run: Run, *, is_last: bool = False) -> tuple[Any, torch.Tensor]:
     with run.autocast():
         output = _forward(run, is_last=is_last)
         with run.backend.computing_loss():

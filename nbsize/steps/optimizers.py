@@ -7,13 +7,9 @@ import torch
 from torch import nn, optim
 from torch.optim import Optimizer
 
-from nbsize.hardware.device import Hardware
-from nbsize.introspect import torch_internals
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries.optimizer_catalog import Assume, ForModel
 from nbsize.records.errors import CannotTrain, one_line
-from nbsize.tracer.phantom import Phantom, records_in
-from nbsize.tracer.spaces import host_residence
 
 #: Optimizers that accept only some parameters: a test for those, and their name in a note.
 _SELECTIVE: dict[Any, tuple[Callable[[torch.Tensor], bool], str]] = {
@@ -67,42 +63,6 @@ def use_kernel(optimizer: optim.Optimizer, kernel: str, assume: Callable[[str], 
         group["foreach"] = kernel == "foreach"
         if "fused" in group:
             group["fused"] = kernel == "fused"
-
-
-def choose_implementation(optimizer: optim.Optimizer, hardware: Hardware) -> None:
-    """Settle what torch would decide from the device, which a phantom does not tell it."""
-    for group in optimizer.param_groups:
-        is_capturable = bool(group.get("capturable"))
-        has_tensor_rate = isinstance(group.get("lr"), torch.Tensor)
-        undecided = "foreach" in group and group["foreach"] is None and group.get("fused") is None
-        if undecided and not isinstance(optimizer, optim.Adafactor):
-            # On CUDA it steps all parameters at once, with temporaries to match, where it can.
-            is_refused = isinstance(optimizer, optim.Adam) and has_tensor_rate and not is_capturable
-            can = not (is_refused or group.get("differentiable"))
-            is_on_gpu = hardware.is_gpu and not _are_on_host(group["params"])
-            group["foreach"] = is_on_gpu and can and _are_plain(group["params"])
-        if is_capturable and not hardware.is_gpu:
-            # Only a GPU takes it, and a model is often sized for the CPU before it is moved.
-            group["capturable"] = False
-        if has_tensor_rate and (is_capturable or group.get("fused")):
-            group["lr"] = float(group["lr"])
-
-
-def _are_on_host(parameters: list[torch.Tensor]) -> bool:
-    return all(host_residence(record) for item in parameters for record in records_in(item))
-
-
-def _are_plain(parameters: list[torch.Tensor]) -> bool:
-    """One stepped parameter of a class that torch does not know makes it loop over the group."""
-    # An optimizer that takes a closure has no gradients yet.
-    stepped = [item for item in parameters if item.is_leaf and item.grad is not None] or [
-        item for item in parameters if item.requires_grad
-    ]
-    originals = (
-        next(base for base in cls.__mro__ if not issubclass(base, Phantom))
-        for cls in set(map(type, stepped))
-    )
-    return all(map(torch_internals.steps_by_foreach, originals))
 
 
 def take_step(optimizer: optim.Optimizer) -> None:

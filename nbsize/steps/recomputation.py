@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -12,8 +12,7 @@ from nbsize.introspect import torch_internals
 from nbsize.introspect.modules import ForeignLayer, override
 from nbsize.libraries import quirks
 from nbsize.options.parsers import describe_value
-from nbsize.readers.repetition import LISTS, outermost, repeated_blocks
-from nbsize.readers.tree import Node
+from nbsize.readers.tree import LISTS, Node, outermost, repeated_blocks
 
 #: A layer's class, or a pattern for its name.
 BlockChoice = type | str
@@ -25,7 +24,10 @@ def recompute_blocks(nodes: list[Node], choice: bool | Sequence[BlockChoice]) ->
     switched: set[str] = set()
     if choice is True:
         switched = {node.name for node in _with_switches(nodes) if _flip_switch(node)}
-    for node in outermost(nodes, _chosen(nodes, choice) | switched):
+        chosen = repeated_blocks(nodes) | switched
+    else:
+        chosen = {node.name for node in nodes if any(_matches(node, item) for item in choice)}
+    for node in outermost(nodes, chosen):
         if node.name in switched:
             continue
         if isinstance(node.module, torch.jit.ScriptModule | ForeignLayer):
@@ -49,12 +51,6 @@ def check_choice(nodes: list[Node], choice: bool | Sequence[BlockChoice]) -> Non
         for item in choice:
             if not any(_matches(node, item) for node in nodes):
                 raise ValueError(f"checkpointing: no layer matches {describe_value(item)!r}.")
-
-
-def _chosen(nodes: list[Node], choice: Literal[True] | Sequence[BlockChoice]) -> set[str]:
-    if choice is True:
-        return repeated_blocks(nodes)
-    return {node.name for node in nodes if any(_matches(node, item) for item in choice)}
 
 
 def _with_switches(nodes: list[Node]) -> list[Node]:

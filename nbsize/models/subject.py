@@ -1,4 +1,0 @@
-"""Moved. This file goes once its importers have followed."""
-# ruff: noqa: F401
-
-from nbsize.models.model_set import ModelSet as Subject
