@@ -63,6 +63,7 @@ def test_activations_are_cut_by_accumulating_or_by_as_few_checkpoints_as_suffice
     assert {"precision": "bf16-true"} in changes(advice)
 
 
+@pytest.mark.slow
 def test_a_fused_optimizer_is_first_when_it_is_enough_and_nothing_adds_to_it():
     model, given = blocks(8, 2048), {"input_size": (1, 2048), "device": "H100", "mode": "train"}
     # 1 GiB of weights: five times that with foreach's temporaries, four without, and the context.
@@ -76,8 +77,10 @@ def test_a_fused_optimizer_is_first_when_it_is_enough_and_nothing_adds_to_it():
     assert not any(item.get("optimizer") == "adamw_fused" for item in others)
 
 
+@pytest.mark.slow
 def test_changes_are_combined_when_none_is_enough_alone():
-    model = llama(vocab_size=32000, hidden_size=768, num_hidden_layers=4).to("meta")
+    with torch.device("meta"):
+        model = llama(vocab_size=32000, hidden_size=768, num_hidden_layers=4)
     given = {"input_size": (1, 2048), "device": "H100", "mode": "train"}
     budget = 2180 * MIB
     advice = nbsize.advise(model, memory=budget, **given)
@@ -96,12 +99,14 @@ def test_under_batch_norm_a_smaller_batch_changes_the_training():
     assert smaller["effect"].tolist() == ["training"]
 
 
+@pytest.mark.slow
 def test_a_card_without_bfloat16_is_offered_float16():
     advice = nbsize.advise(blocks(), input_size=(1, 65536, 256), device="T4", memory="3.5GiB")
     assert {"precision": "16-mixed"} in changes(advice)
     assert not advice["options"].str.contains("bf16").any()
 
 
+@pytest.mark.slow
 def test_a_step_is_offered_only_what_can_be_applied_from_outside():
     model = blocks(8, 2048)
     optimizer = torch.optim.RMSprop(model.parameters())
@@ -121,8 +126,10 @@ def test_a_step_is_offered_only_what_can_be_applied_from_outside():
     assert any("calls backward itself" in note for note in advice.size_report.notes())
 
 
+@pytest.mark.slow
 def test_generation_is_offered_what_suits_it():
-    model = llama(hidden_size=1536, max_position_embeddings=8192).to("meta")
+    with torch.device("meta"):
+        model = llama(hidden_size=1536, max_position_embeddings=8192)
     generate = {"max_new_tokens": 4096, "use_cache": True}
     given = {"input_size": (16, 64), "device": "H100", "generate": generate, "mode": "eval"}
     budget = 3200 * MIB
@@ -133,6 +140,7 @@ def test_generation_is_offered_what_suits_it():
     assert not offered & {"optimizer", "checkpointing", "lora", "accumulation_steps"}
 
 
+@pytest.mark.slow
 def test_example_tensors_can_be_cut_shorter():
     model, ids = llama(), torch.ones(1, 1024, dtype=torch.long)
     advice = nbsize.advise(model, ids, memory=45 * MIB)
@@ -179,6 +187,7 @@ def says(advice, words):
     return any(words in note for note in advice.size_report.notes())
 
 
+@pytest.mark.slow
 def test_cutting_a_sequence_that_is_taken_for_the_batch_changes_the_training():
     model = nn.TransformerEncoderLayer(64, 4, 128, device="meta")
     given = {"input_size": (512, 16, 64), "device": "H100", "mode": "train"}
@@ -188,6 +197,7 @@ def test_cutting_a_sequence_that_is_taken_for_the_batch_changes_the_training():
     assert says(advice, "pass batch_dim")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_was_asked_for_is_replaced_and_a_larger_batch_is_told():
     model = blocks(8, 2048)
     given = {"input_size": (1, 2048), "device": "H100", "optimizer_kernel": "foreach"}
@@ -196,12 +206,14 @@ def test_a_kernel_that_was_asked_for_is_replaced_and_a_larger_batch_is_told():
     assert says(advice, "the total batch size grows")
 
 
+@pytest.mark.slow
 def test_fsdps_mixed_precision_in_place_of_autocast_changes_numerics():
     given = {"input_size": (1, 2048), "device": "H100", "precision": "bf16-mixed"}
     advice = nbsize.advise(blocks(8, 2048), memory=4500 * MIB, **given)
     assert set(advice[advice["options"].str.contains("fsdp")]["effect"]) == {"numerics"}
 
 
+@pytest.mark.slow
 def test_a_split_model_is_offered_a_wider_split():
     given = {"input_size": (1, 2048), "device": "H100", "mode": "train", "parallel": "tp=2"}
     given["tp_plan"] = plan_of({"*.0": "colwise", "*.2": "rowwise"})

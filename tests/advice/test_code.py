@@ -17,6 +17,7 @@ from nbsize.run.session import Session
 from tests.parallel.models import CNN, llama
 from tests.parallel.real_job import fake_job
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 
@@ -91,7 +92,8 @@ def predicted_peak(model, options):
 
 
 @pytest.mark.usefixtures("without_native_bfloat16")
-@pytest.mark.parametrize(
+@quick_first(
+    2,
     ("kinds", "level"),
     [
         ("optimizer batch", 1),
@@ -175,7 +177,7 @@ def test_expandable_segments_join_the_other_settings(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_native_bfloat16")
-@pytest.mark.parametrize("given", [{}, {"precision": "bf16-mixed"}], ids=str)
+@quick_first(1, "given", [{}, {"precision": "bf16-mixed"}], ids=str)
 def test_sharding(given):
     options, code = advised(decoder(), "gpus", ids(), device="H100", **given)
     assert options == {"parallel": "fsdp=2", "batch_size": 2}
@@ -213,8 +215,8 @@ def test_tensor_parallel(saved):
     assert nbsize.frame(model, mode="weights", **options)["param_bytes"].sum() == held
 
 
-@pytest.mark.parametrize(
-    ("kinds", "mode"), [("quantize", "train"), ("quantize:0", "eval"), ("quantize:1", "eval")]
+@quick_first(
+    1, ("kinds", "mode"), [("quantize", "train"), ("quantize:0", "eval"), ("quantize:1", "eval")]
 )
 def test_quantizing(saved, kinds, mode):
     pytest.importorskip("bitsandbytes")
@@ -268,11 +270,13 @@ def test_sharding_takes_the_units_that_were_traced(build):
     assert [isinstance(block, FSDPModule) for block in model] == [False, False, True, True]
 
 
+@pytest.mark.slow
 def test_more_than_eight_gpus_are_started_on_several_machines():
     _, code = advised(decoder(), "gpus", ids(), device="H100", parallel="fsdp=6")
     assert "torchrun --nnodes 2 --nproc-per-node 6 --rdzv-backend c10d " in code
 
 
+@pytest.mark.slow
 def test_a_wider_tensor_parallel_group():
     options, code = advised(decoder(), "gpus", ids(), device="H100", parallel="fsdp=2,tp=2")
     assert (options, run(code, None)["tp_size"]) == ({"parallel": "fsdp=2,tp=4"}, 4)

@@ -136,6 +136,7 @@ def test_the_command(flags, status, said, capsys):
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_still_writes_its_files_when_it_does_not_fit(tmp_path):
     files = ["--csv", str(tmp_path / "a.csv"), "--html", str(tmp_path / "a.html")]
     assert main([TARGET, "--memory", "1MiB", "-q", *files]) == 3
@@ -158,6 +159,7 @@ def test_a_yes_for_a_batch_that_was_made_up_warns():
         assert nbsize.frame(layer(), device="T4", batch_size=1).size_report.fits()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("carry", [lambda frame: frame, through_csv])
 def test_another_card_has_its_own_allowance_for_nccl(carry):
     def on(device):

@@ -1,6 +1,7 @@
 """Forecasts stand in for traces while ``advise`` searches, and must lead it to the same rows."""
 
 import pytest
+import torch
 
 import nbsize
 from nbsize.advice import search
@@ -15,10 +16,12 @@ from nbsize.options.declared import parse_for_one_pass
 from nbsize.run.session import Session
 from tests.advice.test_advise import MIB, blocks, changes
 from tests.parallel.models import llama
+from tests.slow_cases import quick_first
 
 
-def language_model():
-    return llama(vocab_size=16000, hidden_size=768, num_hidden_layers=4).to("meta")
+def language_model(layers=4):
+    with torch.device("meta"):
+        return llama(vocab_size=16000, hidden_size=768, num_hidden_layers=layers)
 
 
 class Trial:
@@ -53,7 +56,8 @@ def test_each_checkpointed_block_is_forecast_to_save_its_inner_activations():
     assert whole - job.forecast(checkpointing=6).allocated == 3 * 64 * MIB
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     "levels",
     [{"batch": 2}, {"checkpointing": 3}, {"loss": 1}, {"batch": 2, "checkpointing": 1, "loss": 1}],
     ids=str,
@@ -65,9 +69,7 @@ def test_a_forecast_is_near_the_trace(levels):
     assert forecast.allocated == pytest.approx(job.trace(**levels).allocated, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("precision", "saved"), [("32-true", 12 - 2 * 4), ("bf16-true", 12 - 2 * 2)]
-)
+@quick_first(1, ("precision", "saved"), [("32-true", 12 - 2 * 4), ("bf16-true", 12 - 2 * 2)])
 def test_a_loss_in_chunks_is_forecast_to_keep_two_gradients_of_the_logits(precision, saved):
     job = Trial(language_model(), input_size=(8, 1024), device="H100", precision=precision)
     # Whole, it holds the log-probabilities and two gradients: 12 bytes for each logit.
@@ -105,6 +107,7 @@ def traces(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(traces, monkeypatch):
     given = {"input_size": (6, 2048, 2048), "device": "H100", "memory": 2650 * MIB}
     steered, count = nbsize.advise(blocks(4, 2048), **given), len(traces)
@@ -113,16 +116,17 @@ def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(t
     assert 2 * count <= len(traces) - count
 
 
+@pytest.mark.slow
 def test_forecasts_start_from_one_text_where_two_would_not_fit(traces):
-    nbsize.advise(language_model(), input_size=(4, 8192), device="H100", memory="2.5GiB")
+    nbsize.advise(language_model(2), input_size=(4, 8192), device="H100", memory="2.5GiB")
     in_bfloat16 = [options for options in traces if options.weight_dtype]
     assert (in_bfloat16[0].batch_size, in_bfloat16[0].accumulation_steps) == (1, 1)
 
 
-@pytest.mark.parametrize(("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
+@quick_first(1, ("memory", "is_traced"), [("1.7GiB", False), ("2.5GiB", True)])
 def test_a_change_whose_weights_cannot_fit_is_not_traced(traces, memory, is_traced):
     pytest.importorskip("bitsandbytes")
     # In bfloat16, the weights, the gradients and 8-bit state are 0.5 GiB each, and the context 0.8.
-    nbsize.advise(blocks(8, 2048), input_size=(1, 2048), device="H100", memory=memory)
+    nbsize.advise(blocks(2, 4096), input_size=(1, 4096), device="H100", memory=memory)
     optimizers = {options.facts(trained=True)["optimizer"] for options in traces}
     assert any("8bit" in str(name) for name in optimizers) == is_traced

@@ -14,6 +14,7 @@ from nbsize.advice import snippets
 from tests.advice.test_code import advised, backward, run
 from tests.parallel.models import llama
 from tests.plain_loop import allocator_peak, held_bytes
+from tests.slow_cases import quick_first
 
 pytestmark = pytest.mark.usefixtures("without_native_bfloat16")
 
@@ -86,7 +87,8 @@ def own_overrides(monkeypatch):
         monkeypatch.setattr("bitsandbytes.optim.GlobalOptimManager._instance", None)
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("dtype", "kinds", "given"),
     [
         ("bfloat16", "quantize", {}),
@@ -117,6 +119,7 @@ def test_loading_again_keeps_the_attention_and_the_checkpointing(load):
     assert loaded.is_activation_checkpointing
 
 
+@pytest.mark.slow
 def test_adapters_of_the_users_own_are_kept_in_the_rows_dtype(load):
     pytest.importorskip("peft")
     pytest.importorskip("bitsandbytes")

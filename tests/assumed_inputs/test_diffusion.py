@@ -5,6 +5,7 @@ import torch
 
 from nbsize.libraries import declared_inputs
 from tests.assumed_inputs.support import assumed, real_train_peak, train_peak
+from tests.slow_cases import quick_first
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -37,7 +38,8 @@ def shapes(model, **options):
     return assumed(model, **options)[0].replace("float32 ", "")
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    2,
     ("name", "config", "expected"),
     [
         ("UNet2DModel", UNET, "sample=(2, 3, 8, 8), timestep=int64 (2,)"),
@@ -90,6 +92,7 @@ def test_a_size_that_nbsize_chose_is_not_declared(name, config, is_declared):
     assert example.size_is_declared == is_declared
 
 
+@pytest.mark.slow
 def test_the_peak_of_a_unet_is_the_real_one():
     model = build("UNet2DConditionModel", SD, "cpu")
     predicted = train_peak(model, input_size=(4, 4, 32, 32))

@@ -12,6 +12,7 @@ from tests.assumed_inputs.support import (
     train_peak,
     transformer,
 )
+from tests.slow_cases import quick_first
 
 SERIES = {"context_length": 16, "num_input_channels": 3, "num_hidden_layers": 1}
 ONE_EACH = {"encoder_layers": 1, "decoder_layers": 1}
@@ -20,7 +21,8 @@ PATCHES = SMALL | {"image_size": 32, "patch_size": 8}
 SPEECH = SMALL | {"conv_dim": [8] * 7}
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    2,
     ("name", "config", "expected", "labels"),
     [
         (
@@ -70,6 +72,7 @@ def test_a_head_gets_its_input_and_its_labels(name, config, expected, labels):
     assert f"Training also passes {labels}." in assumptions
 
 
+@pytest.mark.slow
 def test_detr_trains_on_its_usual_size():
     pytest.importorskip("scipy")
     backbone = pytest.importorskip("transformers").ResNetConfig(depths=[1] * 4, out_indices=[4])

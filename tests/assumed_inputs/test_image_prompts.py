@@ -12,6 +12,7 @@ from tests.assumed_inputs.support import (
     train_peak,
     transformer,
 )
+from tests.slow_cases import quick_first
 
 #: Eight patches on a side.
 TOWER = SMALL | {"image_size": 32, "patch_size": 4}
@@ -33,7 +34,8 @@ def build(family, device="meta"):
     return model
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("family", "pixels", "tokens"),
     [
         ("Llava", (2, 3, 32, 32), 8 * 8),

@@ -25,6 +25,7 @@ def tell_mask(module, args, kwargs):
     raise ValueError(kwargs["attention_mask"].tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "config", "padded_row"),
     [("LlamaForCausalLM", DECODER, [0, 1, 1]), ("BertModel", TEXT, [1, 1, 0])],
@@ -110,6 +111,7 @@ def test_a_classifier_without_a_pad_token_is_sized_as_if_it_had_one():
     assert model.config.pad_token_id is None
 
 
+@pytest.mark.slow
 def test_sentence_transformers():
     pytest.importorskip("sentence_transformers")
     model = published.sentence_transformer(transformer("BertModel", "cpu", **TEXT), 48)
@@ -120,6 +122,7 @@ def test_sentence_transformers():
     assert train_peak(model, batch_size=3) == train_peak(model, features)
 
 
+@pytest.mark.slow
 def test_static_embeddings_take_their_texts_end_to_end():
     library = pytest.importorskip("sentence_transformers")
     tokenizers = pytest.importorskip("tokenizers")

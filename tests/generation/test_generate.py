@@ -9,6 +9,7 @@ from nbsize.steps.generation import ENDED_EARLY
 from tests.generation import models, unusual
 from tests.generation.models import transformers
 from tests.plain_loop import allocator_peak, held_bytes
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of, untouched
 
 KIB = 2**10
@@ -31,7 +32,8 @@ def inference_peak(frame):
     return frame["inference_peak_bytes"].sum(skipna=False)
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    3,
     ("build", "length", "keywords"),
     [
         (models.llama, 8, {}),
@@ -63,7 +65,8 @@ def test_the_peak_of_a_real_run(build, length, keywords):
     assert inference_peak(frame) == pytest.approx(real_peak(model, inputs, **keywords), rel=0.02)
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("build", "keywords", "to_the_end"),
     [
         (unusual.whisper, {}, {"max_new_tokens": 16, "min_new_tokens": 16}),
@@ -119,6 +122,7 @@ def test_a_loop_that_stops_by_itself_is_not_taken_for_the_whole_run():
     assert frame.size_report.verdict("1GiB")["outcome"]["inference"] == "may fit"
 
 
+@pytest.mark.slow
 def test_assisted_decoding_is_refused_wherever_it_is_set():
     model = models.llama()
     model.generation_config.prompt_lookup_num_tokens = 3
@@ -145,6 +149,7 @@ def qwen3_8b(layers=36):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_qwen3s_cache_takes_144_kib_a_token():
     frame = nbsize.frame(qwen3_8b(), input_size=(1, 100), generate=30_000, mode="eval")
     # The last token is never fed back, so it is not in the cache.
@@ -187,6 +192,7 @@ def test_the_other_columns_are_those_of_the_prompt():
     assert notes_of(frame)["generate"] == "max_new_tokens=100"
 
 
+@pytest.mark.slow
 def test_how_many_sequences_fit():
     model, budget = models.llama(), 6 * 2**20
     batch = nbsize.max_batch_size(model, prompt(1), generate=TOKENS, memory=budget)
@@ -201,6 +207,7 @@ def test_a_sweep_and_a_real_measurement():
     assert measured["ratio"]["inference"] == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow
 def test_tokens_past_the_position_table_fail_as_they_would():
     with pytest.raises(nbsize.TraceError, match="outside an embedding of 128 rows"):
         nbsize.frame(models.gpt2(), prompt(), generate=500, mode="eval")

@@ -10,6 +10,7 @@ import nbsize
 from tests.awkward_models import Net
 from tests.generation import models
 from tests.plain_loop import Loop, allocator_peak, held_bytes
+from tests.slow_cases import quick_first
 from tests.support import untouched
 
 MIB = 2**20
@@ -50,6 +51,7 @@ def test_a_real_training_step_at_that_length_fills_the_budget():
     assert 0.97 < used / budget <= 1
 
 
+@pytest.mark.slow
 def test_the_longest_prompt_for_generation():
     model, budget = models.llama().eval(), 6 * MIB
     length = nbsize.max_sequence_length(model, memory=budget, generate=8)
@@ -58,12 +60,13 @@ def test_the_longest_prompt_for_generation():
     assert 0.97 < (used + held_bytes(ids, *model.parameters())) / budget <= 1
 
 
-@pytest.mark.parametrize(("options", "limit"), [({}, 300), ({"generate": 100}, 200)])
+@quick_first(1, ("options", "limit"), [({}, 300), ({"generate": 100}, 200)])
 def test_the_limit_in_a_models_config(options, limit):
     with pytest.warns(nbsize.AssumptionWarning, match=f"limit of {limit} is the model's own"):
         assert nbsize.max_sequence_length(models.gpt2(300), device="T4", **options) == limit
 
 
+@pytest.mark.slow
 def test_a_limit_that_shows_only_by_failing():
     model = Net(lambda m, x: x + m.positions[: x.shape[1]], positions=nn.Parameter(torch.ones(77)))
     with pytest.warns(nbsize.AssumptionWarning, match="limit of 77 .* fails on"):
@@ -94,11 +97,13 @@ def test_the_lengths_of_a_packed_batch_grow_with_it():
     assert length == pytest.approx(MIB / (101 * 2 * 8 * 4), abs=1)
 
 
+@pytest.mark.slow
 def test_a_dimension_that_is_no_length():
     with pytest.raises(nbsize.TraceError, match="only while dimension 1 is 8"):
         nbsize.max_sequence_length(nn.Conv1d(8, 4, 3), torch.rand(2, 8, 100), memory="1GiB")
 
 
+@pytest.mark.slow
 def test_a_vision_language_model_keeps_its_image():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = models.transformers.LlavaConfig(

@@ -11,6 +11,8 @@ import pytest
 
 import nbsize  # noqa: F401  (registers df.size_report)
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys
 import keras, numpy, pandas, nbsize

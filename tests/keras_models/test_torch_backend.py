@@ -6,6 +6,7 @@ import nbsize
 from tests.awkward_models import Net
 from tests.keras_models import models
 from tests.plain_loop import real_inference_peak, real_train_peak
+from tests.slow_cases import quick_first
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -115,7 +116,7 @@ def test_mixed_precision_halves_outputs_but_not_weights(keras):
     assert frame.loc["hidden", ["weight_bytes", "output_bytes"]].tolist() == [160, 16 * 8 * 2]
 
 
-@pytest.mark.parametrize(("mode", "bits"), [("int8", 8), ("int4", 4)])
+@quick_first(1, ("mode", "bits"), [("int8", 8), ("int4", 4)])
 def test_quantized_weights_count_as_those_they_stand_for(keras, mode, bits):
     layers = [keras.layers.Embedding(11, 8, name="embed"), keras.layers.Dense(6, name="fc")]
     model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
@@ -129,6 +130,7 @@ def test_quantized_weights_count_as_those_they_stand_for(keras, mode, bits):
     assert packed.tolist() == [88 * bits // 8, 48 * bits // 8 + 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet50", "EfficientNetB0"])
 def test_counts_agree_with_keras_on_applications(keras, name):
     model = getattr(keras.applications, name)(weights=None)

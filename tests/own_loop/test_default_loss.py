@@ -114,6 +114,7 @@ def test_a_loaders_target_goes_to_the_forward(build):
     assert sized == pytest.approx(real_peak(build, OWN_LOSSES[build], None), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_detector_gets_objects_for_the_users_images():
     detection = pytest.importorskip("torchvision.models.detection")
     with torch.device("meta"):
@@ -133,6 +134,7 @@ def test_a_second_input_is_not_made_up():
         nbsize.frame(Pair(4, 4), torch.rand(2, 4))
 
 
+@pytest.mark.slow
 def test_refused_targets_are_a_doubt():
     class Picky(nn.Linear):
         def forward(self, x, targets=None):
@@ -194,6 +196,7 @@ def test_one_score_is_no_choice_among_classes():
     assert "The loss is cross_entropy" in notes(nn.Linear(8, 2), torch.rand(4, 5, 8))
 
 
+@pytest.mark.slow
 def test_nanogpt_is_sized_as_with_its_real_targets():
     class Optional(nanogpt.Model):
         def forward(self, ids, targets=None):

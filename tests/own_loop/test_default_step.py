@@ -14,6 +14,7 @@ from tests import architectures
 from tests.awkward_models import Net
 from tests.own_loop.loops import WIDTH, Mastered, batch, mlp, squares, step_in_hooks
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of, untouched
 
 
@@ -248,7 +249,8 @@ def test_weights_that_hooks_offload():
     assert "offloading is not modelled" in notes_of(frame)["reason_forward"]
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    2,
     "is_broken",
     [
         lambda y: y.isnan().any(),

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 import nbsize
 from tests.own_loop.loops import WIDTH, batch, mlp, squares
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of, untouched
 
 lightning = pytest.importorskip("lightning")
@@ -82,7 +83,7 @@ def trainer(folder):
     )
 
 
-@pytest.mark.parametrize("cls", [SimCLR, Gan, Regressor])
+@quick_first(2, "cls", [SimCLR, Gan, Regressor])
 def test_the_peak_is_that_of_a_real_fit(cls, tmp_path):
     module, pair = cls(), (batch(), batch())
     with untouched(module, pair):
@@ -119,6 +120,7 @@ def test_an_input_that_suits_only_forward(mode):
         nbsize.max_batch_size(Regressor(), memory="50MiB")
 
 
+@pytest.mark.slow
 def test_an_input_that_suits_neither():
     with pytest.raises(nbsize.TraceError, match=r"failed on float32 \(2, 3\)"):
         nbsize.frame(Regressor(), (torch.rand(2, 3), torch.rand(2, 3)))

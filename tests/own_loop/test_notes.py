@@ -11,6 +11,7 @@ from tests import architectures
 from tests.awkward_models import Net
 from tests.own_loop.loops import WIDTH, batch, mlp, squares
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 from tests.support import notes_of
 
 
@@ -78,6 +79,7 @@ def test_what_survives_into_the_next_step_counts_in_the_peak():
     assert growth(frame) == {}
 
 
+@pytest.mark.slow
 def test_a_leak_never_simply_fits():
     with pytest.warns(nbsize.AssumptionWarning, match="Memory grows by"):
         assert nbsize.max_batch_size(centred(), torch.rand(2, 256), memory="64MiB") == 0
@@ -139,7 +141,8 @@ def test_a_tower_that_the_input_never_reached():
     assert "never reaches" not in assumptions(nn.LSTM(4, 4, 2), device="cuda")
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("name", "config"),
     [
         ("LlamaForCausalLM", architectures.DECODER),

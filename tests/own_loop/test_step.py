@@ -10,6 +10,7 @@ from torch import nn, optim
 import nbsize
 from tests.own_loop.loops import BATCH, LOOPS, WIDTH, batch, mlp, squares
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of, untouched
 
 LAYER = (WIDTH + 1) * WIDTH * 4
@@ -34,7 +35,7 @@ def real_peak(build, steps=3):
     return loop_peak(prepare, steps)
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@quick_first(2, "name", LOOPS)
 def test_the_peak_is_that_of_a_plain_loop(name):
     model, inputs, step = LOOPS[name]()
     with untouched(model, inputs):
@@ -45,14 +46,14 @@ def test_the_peak_is_that_of_a_plain_loop(name):
     assert (frame.size_report.peak().loc["train"] >= 0).all()
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@quick_first(2, "name", LOOPS)
 def test_under_cudas_rules_the_allocator_holds_the_peak(name):
     peak = sized(name, device="cuda").size_report.peak().loc["train"]
     assert peak["peak_bytes"] + peak["workspace_bytes"] <= peak["reserved_bytes"]
     assert peak["optimizer_bytes"] >= 4 * LAYER
 
 
-@pytest.mark.parametrize("name", ["gan_with_a_gradient_penalty", "a_trainer_object"])
+@quick_first(1, "name", ["gan_with_a_gradient_penalty", "a_trainer_object"])
 def test_measuring_a_step(name):
     model, inputs, step = LOOPS[name]()
     with untouched(model):
@@ -141,7 +142,7 @@ def test_a_step_that_returns_a_loss_is_finished(options):
     assert frame["train_peak_bytes"].sum() == pytest.approx(real_peak(build), rel=0.02)
 
 
-@pytest.mark.parametrize("mode", ["eval", "both"])
+@quick_first(1, "mode", ["eval", "both"])
 def test_inference_under_inference_mode(mode):
     @torch.inference_mode()
     def predict(model, x):

@@ -248,13 +248,9 @@ def interrupt_at(call_number):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("gan_with_a_gradient_penalty", marks=pytest.mark.slow),
-        pytest.param("accumulation_with_a_scaler", marks=pytest.mark.slow),
-        "a_trainer_object",
-    ],
+    "name", ["gan_with_a_gradient_penalty", "accumulation_with_a_scaler", "a_trainer_object"]
 )
 def test_interrupts_at_random_points(name):
     points, interrupted = random.Random(0), []
@@ -276,6 +272,7 @@ def test_interrupts_at_random_points(name):
     assert len(interrupted) >= 6
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_every_line_of_the_calling_thread():
     model, x, before = (
         nn.Sequential(nn.Linear(2, 2), nn.Dropout()),
@@ -375,6 +372,7 @@ def test_batches_from_an_iterator_are_no_leak_and_a_counter_is_copied():
     assert (frame["growth_bytes"].sum(), next(steps), len(list(batches))) == (0, 0, 9)
 
 
+@pytest.mark.slow
 def test_nothing_of_a_steps_twin_is_left():
     def phantoms():
         gc.collect()

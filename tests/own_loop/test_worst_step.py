@@ -13,6 +13,7 @@ from torch import nn, optim
 
 import nbsize
 from tests.plain_loop import loop_peak
+from tests.slow_cases import quick_first
 
 WIDTH, BATCH = 32, 256
 ACTIVATION = WIDTH * BATCH * 4
@@ -92,7 +93,7 @@ def with_every_block():
     return real_peak(lambda: dropping(lambda model: False))
 
 
-@pytest.mark.parametrize("case", DROPS)
+@quick_first(4, "case", DROPS)
 def test_layer_drop_keeps_every_layer(case, with_every_block):
     members = {"python": random.Random(1), "numpy": np.random.default_rng(1)}
     model = dropping(DROPS[case], draw=random.Random(2).random, **members)
@@ -124,7 +125,7 @@ SCALES = {
 }
 
 
-@pytest.mark.parametrize("case", SCALES)
+@quick_first(4, "case", SCALES)
 def test_multi_scale_training_takes_the_largest_scale(case):
     def build(scale):
         return Net(lambda model, x: model.blocks[0](x.repeat(scale(), 1)))
@@ -388,7 +389,7 @@ def remembering(keep, bank):
     return Net(run, bank=bank(), capacity=LENGTH)
 
 
-@pytest.mark.parametrize("case", QUEUES)
+@quick_first(2, "case", QUEUES)
 def test_a_bounded_queue_is_sized_full(case):
     frame = sized(remembering(*QUEUES[case]))
     assert frame["growth_bytes"].sum() == 0

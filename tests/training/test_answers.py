@@ -14,6 +14,7 @@ from nbsize.records.units import parse_bytes
 from tests import architectures
 from tests.awkward_models import Net
 from tests.plain_loop import real_inference_peak, real_train_peak
+from tests.slow_cases import quick_first
 from tests.training.fake_loop import fake_train_peak
 
 WEIGHTS = (100 * 1000 + 1000 * 10) * 4
@@ -76,7 +77,8 @@ def test_max_batch_size_by_hand():
     assert nbsize.max_batch_size(wide(), memory=WEIGHTS) == 0
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    2,
     ("build", "shape"),
     [
         (wide, (100,)),
@@ -207,6 +209,7 @@ def test_only_a_slow_sweep_shows_progress(patience, is_shown, monkeypatch, capsy
     assert ("Sweeping" in capsys.readouterr().err) == is_shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_on_blocks_of_llama_3_8b_against_a_loop_on_fake_tensors(checkpointing):
     pytest.importorskip("peft")

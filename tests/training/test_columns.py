@@ -12,6 +12,7 @@ import nbsize
 from tests import architectures
 from tests.awkward_models import Net
 from tests.plain_loop import held_bytes, real_train_peak
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of, untouched
 
 PARAMS = (8 * 16 + 16) + (16 * 2 + 2)
@@ -108,7 +109,7 @@ def matrices():
     return nn.Sequential(nn.Linear(256, 512, bias=False), nn.Linear(512, 128, bias=False))
 
 
-@pytest.mark.parametrize("name", ORDINARY)
+@quick_first(6, "name", ORDINARY)
 def test_every_optimizer_against_the_real_one(name, without_native_bfloat16):
     model, x = matrices(), torch.rand(4, 256)
     frame = nbsize.frame(model, x, optimizer=name.upper())
@@ -125,7 +126,7 @@ def test_every_optimizer_against_the_real_one(name, without_native_bfloat16):
     assert frame["train_peak_bytes"].sum() == pytest.approx(expected, rel=0.03)
 
 
-@pytest.mark.parametrize("name", ORDINARY)
+@quick_first(6, "name", ORDINARY)
 def test_on_cuda_every_optimizer_peaks_as_its_foreach_form_really_does(name, without_onednn):
     model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))
     x, real = torch.rand(4, 128), OPTIMIZERS[name]

@@ -14,6 +14,7 @@ import nbsize
 from nbsize.options.declared import parse_options
 from nbsize.run.session import Session
 from tests.awkward_models import Net
+from tests.slow_cases import quick_first
 from tests.support import cell, notes_of
 
 DEVICES = ["cpu", "T4", "A100"]
@@ -115,7 +116,8 @@ def test_flex_attention():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("kind", "settings"),
     [
         (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}),
@@ -251,6 +253,7 @@ def test_the_loss_and_the_optimizer_count_only_in_training():
     assert frame["train_flops"].sum() == counted(lambda: step(copy.deepcopy(model)))
 
 
+@pytest.mark.slow
 def test_generation_counts_every_token_or_none():
     pytest.importorskip("transformers")
     from tests.architectures import llama
