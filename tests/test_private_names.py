@@ -251,7 +251,7 @@ from safetensors.torch import save_file
 save_file({"weight": torch.ones(2, 3)}, sys.argv[1])
 model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
 torch.optim.AdamW(model.parameters())
-import nbsize.advice.planner, nbsize.run.session
+import nbsize.advice.advisor, nbsize.run.session
 from nbsize.introspect import private_api
 
 modules = [name for name in sys.modules if name.partition(".")[0] == "nbsize"]
