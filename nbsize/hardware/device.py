@@ -39,10 +39,6 @@ class Hardware:
     family: Family = NVIDIA
 
     @property
-    def is_gpu(self) -> bool:
-        return self.capability is not None
-
-    @property
     def is_cuda(self) -> bool:
         """Whether torch runs it through ``torch.cuda``, with the kernels written for that."""
         return self.family.device_type == "cuda"

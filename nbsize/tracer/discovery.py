@@ -198,9 +198,9 @@ class _EarlierObjects:
     def keep(self, container: Any) -> None:
         if id(container) in self._containers or not isinstance(container, dict | list):
             return
-        is_dict = isinstance(container, dict)
-        self._containers[id(container)] = container, (dict if is_dict else list)(container)
-        for item in container.values() if is_dict else container:
+        contents = dict(container) if isinstance(container, dict) else list(container)
+        self._containers[id(container)] = container, contents
+        for item in contents.values() if isinstance(contents, dict) else contents:
             self.keep(item)
 
     def put_back(self) -> None:

@@ -66,9 +66,9 @@ class Holders:
         records = [] if tensor is None else recorder.records_of(tensor)
         if any(record.allocation is not None and not record.is_weight for record in records):
             # The trace saw this memory being made or read before its layer was first called.
-            for record in records:
-                recorder.hold(record.allocation, "weight", allocation.layer)
-                record.version.from_weights = True
+            for seen in records:
+                recorder.hold(seen.allocation, "weight", allocation.layer)
+                seen.version.from_weights = True
             return
         is_wrapper = tensor is not None and not isinstance(tensor, Phantom) and records_in(tensor)
         record = records[0] if records and not is_wrapper else None
