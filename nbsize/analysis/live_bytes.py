@@ -1,3 +1,0 @@
-from nbsize.analysis.pass_frames import timeline_frame
-
-__all__ = ["timeline_frame"]

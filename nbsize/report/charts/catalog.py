@@ -1,3 +1,0 @@
-from nbsize.report.charts import CHARTS
-
-__all__ = ["CHARTS"]
