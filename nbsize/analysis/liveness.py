@@ -35,7 +35,7 @@ class Schedule:
         """
         freed = np.flatnonzero(self.died != NEVER)
         indices = np.concatenate([freed, np.arange(len(self.sizes))])
-        times = np.concatenate([self.died[freed], self._starts() if steady else self.born])
+        times = np.concatenate([self.died[freed], np.where(self.persistent & steady, 0, self.born)])
         # Frees are listed first, so one comes before the allocation that replaces it.
         order = np.argsort(times, kind="stable")
         return indices[order], order >= len(freed)
@@ -75,6 +75,3 @@ class Schedule:
             and np.array_equal(self.persistent, other.persistent)
             and self.emptied == other.emptied
         )
-
-    def _starts(self) -> Integers:
-        return np.where(self.persistent, 0, self.born)

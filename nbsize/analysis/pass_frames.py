@@ -1,7 +1,6 @@
 """The frames that describe one traced pass: its timeline, and its allocations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,20 +20,12 @@ _WHY_UNKNOWN = {
 }
 
 
-@dataclass(frozen=True)
-class TimelineSteps:
-    """The ops that a timeline shows, and for each allocation the steps at which it is alive.
+def _timeline_steps(footprint: Footprint) -> tuple[list[OpRecord], Integers, Integers]:
+    """The ops that a timeline shows, and the first and last step at which each allocation is alive.
 
-    The range is inclusive. It is empty for memory that came and went between two steps.
+    There is a step for the start, for each op that allocates, at its highest, and for the end.
+    Memory that came and went between two steps has a first step after its last.
     """
-
-    ops: list[OpRecord]
-    first: Integers
-    last: Integers
-
-
-def timeline_steps(footprint: Footprint) -> TimelineSteps:
-    """A step for the start, for each op that allocates, at its highest, and for the end."""
     start = OpRecord("start", "start", schema.ROOT)
     # Each op, and the position among the changes of its last allocation.
     ops, moments = [start], [-1]
@@ -57,14 +48,13 @@ def timeline_steps(footprint: Footprint) -> TimelineSteps:
     last = np.full(len(footprint.lifetimes), len(ops) - 1, dtype=np.int64)
     first[indices[made]] = np.searchsorted(moments, made)
     last[indices[freed]] = np.searchsorted(moments, freed) - 1
-    return TimelineSteps(ops, first, last)
+    return ops, first, last
 
 
 def timeline_frame(footprint: Footprint, need: Need) -> pd.DataFrame:
     assert need.required is not None
     overhead = need.required + (need.margin or 0) - footprint.schedule.peak_bytes()
-    steps = timeline_steps(footprint)
-    ops = steps.ops
+    ops, first, last = _timeline_steps(footprint)
     columns = [f"{item.category}_bytes" for item in footprint.lifetimes]
     cells: dict[str, Any] = {
         "step": range(len(ops)),
@@ -72,7 +62,7 @@ def timeline_frame(footprint: Footprint, need: Need) -> pd.DataFrame:
         "layer": [op.layer for op in ops],
         "op": [op.short_name for op in ops],
         "source": source_texts([op.source for op in ops]),
-        **live_cells(footprint.schedule.sizes, columns, steps.first, steps.last, len(ops)),
+        **live_cells(footprint.schedule.sizes, columns, first, last, len(ops)),
         "overhead_bytes": [overhead] * len(ops),
         "margin_bytes": [need.margin] * len(ops),
         "growth_bytes": [need.growth] * len(ops),
@@ -105,11 +95,11 @@ def allocation_frame(footprint: Footprint) -> pd.DataFrame:
 
 def lifetimes_frame(footprint: Footprint) -> pd.DataFrame:
     """What is alive at any step of ``timeline_frame``: from ``first_step`` to ``last_step``."""
-    steps = timeline_steps(footprint)
-    shown = np.flatnonzero(steps.first <= steps.last)
+    _, first, last = _timeline_steps(footprint)
+    shown = np.flatnonzero(first <= last)
     cells = _cells([footprint.lifetimes[index] for index in shown.tolist()], footprint)
-    cells |= {"first_step": steps.first[shown], "last_step": steps.last[shown]}
-    return schema.build_frame(cells, schema.LIFETIME_COLUMNS)
+    cells |= {"first_step": first[shown], "last_step": last[shown]}
+    return schema.build_frame(cells, schema.ALLOCATION_COLUMNS)
 
 
 def why_unknown(allocations: pd.DataFrame) -> dict[str, str]:

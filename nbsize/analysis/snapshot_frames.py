@@ -1,6 +1,7 @@
 """The timeline and the allocations of a real run on one GPU."""
 
 import functools
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,8 @@ from nbsize.records import notes, schema
 from nbsize.records.gpu_history import GpuHistory, Request, Site
 from nbsize.records.paths import source_texts
 from nbsize.records.units import format_bytes
+
+Cells = Mapping[str, Any]
 
 _OUT_OF_MEMORY = "out of memory"
 _NO_HISTORY = (
@@ -72,24 +75,18 @@ class RealRun:
         for refusal in self.history.refusals:
             sites[refusal.step] = refusal.site._replace(op=_OUT_OF_MEMORY)
         sites[-1] = Site(op="end", phase="end")
-        unknown = [None] * len(sites)
-        cells: dict[str, Any] = {
-            "step": np.arange(len(sites)),
-            "phase": [site.phase for site in sites],
-            "layer": unknown,
-            "op": [site.op for site in sites],
-            "source": self._sources(sites),
-            **self._live,
-            "overhead_bytes": unknown,
-        }
-        return schema.build_frame(cells, schema.TIMELINE_COLUMNS)
+        cells = {"step": np.arange(len(sites)), **self._live}
+        names = ["step", "phase", "layer", "op", "source", *self._live, "overhead_bytes"]
+        return schema.build_frame(self._with_sites(cells, sites, names), schema.TIMELINE_COLUMNS)
 
     def allocations(self) -> pd.DataFrame:
         """What is alive at the peak, largest first."""
         step = self._live["live_bytes"].argmax()
         alive = np.flatnonzero((self._first <= step) & (step <= self._last))
-        largest_first = alive[np.argsort(-self._sizes[alive], kind="stable")]
-        return schema.build_frame(self._cells(largest_first), schema.ALLOCATION_COLUMNS)
+        order = alive[np.argsort(-self._sizes[alive], kind="stable")].tolist()
+        cells = {"bytes": self._sizes[order], "category": [self._categories[i] for i in order]}
+        sites, columns = [self.history.requests[i].site for i in order], schema.ALLOCATION_COLUMNS
+        return schema.build_frame(self._with_sites(cells, sites, columns), columns)
 
     def facts(self) -> dict[str, notes.Scalar]:
         facts: dict[str, notes.Scalar] = {}
@@ -150,19 +147,11 @@ class RealRun:
     def _sources(self, sites: list[Site]) -> list[str | None]:
         return source_texts([site.source for site in sites], self.history.script_folders)
 
-    def _cells(self, indices: Integers) -> dict[str, Any]:
-        sites = [self.history.requests[index].site for index in indices.tolist()]
-        unknown = [None] * len(sites)
-        return {
-            "bytes": self._sizes[indices],
-            "category": [self._categories[index] for index in indices.tolist()],
-            "layer": unknown,
-            "op": [site.op for site in sites],
-            "phase": [site.phase for site in sites],
-            "shape": unknown,
-            "dtype": unknown,
-            "source": self._sources(sites),
-        }
+    def _with_sites(self, cells: Cells, sites: list[Site], names: Iterable[str]) -> Cells:
+        """The columns in ``names``. Those that neither argument gives are unknown."""
+        of_sites = {"op": [site.op for site in sites], "phase": [site.phase for site in sites]}
+        known = {**cells, **of_sites, "source": self._sources(sites)}
+        return {name: known.get(name, [None] * len(sites)) for name in names}
 
 
 def _categories_of(history: GpuHistory) -> list[Category | None]:

@@ -27,12 +27,8 @@ _EMPTY_ROW: Row = {name: 0 if column.additive else None for name, column in WEIG
 
 def total(amounts: Iterable[int | None]) -> int | None:
     """The sum, unless a part of it is unknown."""
-    result = 0
-    for amount in amounts:
-        if amount is None:
-            return None
-        result += amount
-    return result
+    parts = list(amounts)
+    return None if None in parts else sum(filter(None, parts))
 
 
 def weight_tensors(layer: LayerRecord) -> list[TensorRecord]:

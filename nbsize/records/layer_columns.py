@@ -52,6 +52,31 @@ def by_name(*columns: Column) -> dict[str, Column]:
 
 
 _PASSES = (("inference", "Inference"), ("train", "Training"))
+#: By the word in its column's name, the label of a part of a peak and what that part is.
+_PEAK_PARTS = {
+    "activation": ("activations", "forward or the loss allocated"),
+    "grad": ("gradients", "is gradients of parameters"),
+    "temporary": ("temporaries", "backward, the optimizer or a kernel uses briefly"),
+    "communication": ("communication", "is all-gathered weights and collective buffers"),
+}
+
+
+def _peak_part(name: str, label: str, part: str) -> Column:
+    words, what = _PEAK_PARTS[part]
+    meaning = f"The part of `{name}_peak_bytes` that {what}."
+    return memory(f"{name}_peak_{part}_bytes", f"{label} peak: {words}", meaning)
+
+
+def _peak_columns(name: str, label: str, priority: int, *parts: str) -> list[Column]:
+    meaning = f"The memory that the layer holds at the moment of the {label.lower()} peak."
+    return [
+        memory(f"{name}_peak_bytes", f"{label} peak", meaning, compared=True, priority=priority),
+        text(
+            f"{name}_peak_phase", f"{label} peak: phase", f"The phase of the {label.lower()} peak."
+        ),
+        *(_peak_part(name, label, part) for part in parts),
+    ]
+
 
 PLACE = (
     text("layer", "Layer", "The dotted path, as in `named_modules()`. The root is `(model)`."),
@@ -151,24 +176,7 @@ FORWARD_COLUMNS = by_name(
 INFERENCE_COLUMNS = by_name(
     _key_memory("kv_cache_bytes", "KV cache", "The layer's part of a decoder's key-value cache."),
     memory("inference_bytes", "Inference sum", "Weights plus activations. A sum, not a peak."),
-    memory(
-        "inference_peak_bytes",
-        "Inference peak",
-        "The memory that the layer holds at the moment of the inference peak.",
-        compared=True,
-        priority=7,
-    ),
-    text("inference_peak_phase", "Inference peak: phase", "The phase of the inference peak."),
-    memory(
-        "inference_peak_activation_bytes",
-        "Inference peak: activations",
-        "The part of `inference_peak_bytes` that is activations.",
-    ),
-    memory(
-        "inference_peak_temporary_bytes",
-        "Inference peak: temporaries",
-        "The part of `inference_peak_bytes` that is a kernel's scratch memory.",
-    ),
+    *_peak_columns("inference", "Inference", 7, "activation", "temporary"),
 )
 
 TRAINING_COLUMNS = by_name(
@@ -191,29 +199,7 @@ TRAINING_COLUMNS = by_name(
         "Training sum",
         "Weights, saved tensors, gradients and optimizer state. A sum, not a peak.",
     ),
-    memory(
-        "train_peak_bytes",
-        "Training peak",
-        "The memory that the layer holds at the moment of the training peak.",
-        compared=True,
-        priority=4,
-    ),
-    text("train_peak_phase", "Training peak: phase", "The phase of the training peak."),
-    memory(
-        "train_peak_activation_bytes",
-        "Training peak: activations",
-        "The part of `train_peak_bytes` that forward or the loss allocated.",
-    ),
-    memory(
-        "train_peak_grad_bytes",
-        "Training peak: gradients",
-        "The part of `train_peak_bytes` that is gradients of parameters.",
-    ),
-    memory(
-        "train_peak_temporary_bytes",
-        "Training peak: temporaries",
-        "The part of `train_peak_bytes` that backward, the optimizer or a kernel uses briefly.",
-    ),
+    *_peak_columns("train", "Training", 4, "activation", "grad", "temporary"),
     _flops(
         "train_flops",
         "Training FLOPs",
@@ -283,13 +269,4 @@ MARGIN_COLUMNS = by_name(
 )
 
 #: Present where the model is spread over several ranks.
-RANK_COLUMNS = by_name(
-    *(
-        memory(
-            f"{name}_peak_communication_bytes",
-            f"{label} peak: communication",
-            f"The part of `{name}_peak_bytes` that is all-gathered weights and collective buffers.",
-        )
-        for name, label in _PASSES
-    )
-)
+RANK_COLUMNS = by_name(*(_peak_part(name, label, "communication") for name, label in _PASSES))

@@ -161,12 +161,6 @@ ALLOCATION_COLUMNS = by_name(
     _SOURCE,
 )
 
-#: Every allocation of a pass, from which follows what is alive at any step of its timeline.
-LIFETIME_COLUMNS = ALLOCATION_COLUMNS | by_name(
-    count("first_step", "First step", "The first `step` at which it is alive."),
-    count("last_step", "Last step", "The last `step` at which it is alive."),
-)
-
 PEAK_COLUMNS = by_name(
     *(column for column in CATEGORY_COLUMNS.values() if column.name != UNCLASSIFIED),
     memory("peak_bytes", "Peak", "The sum of the columns above: tensor memory at its highest."),

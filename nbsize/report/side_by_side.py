@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
@@ -64,6 +65,10 @@ def with_ratios(frame: pd.DataFrame) -> pd.DataFrame:
 def split(frame: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The rows of each model in a compare frame."""
     return {str(name): rows for name, rows in frame.groupby("model", sort=False, observed=True)}
+
+
+def totals(frame: pd.DataFrame, column: str) -> dict[str, Any]:
+    return {model: rows[column].sum(skipna=False) for model, rows in split(frame).items()}
 
 
 def settings_by_model(frame: pd.DataFrame) -> dict[str, list[str]]:

@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from typing import Any
 
 import anywidget
@@ -24,22 +23,6 @@ from nbsize.widget.verdicts import budget_bytes, given_bytes, worded_verdicts
 
 _VIEWS = ("tree", "folded", "flat", "type")
 _THEMES = ("auto", "light", "dark")
-
-#: The traits that a user may set, and that ``nbsize.show`` therefore takes as options.
-SETTINGS = (
-    "view",
-    "metric",
-    "sort",
-    "descending",
-    "filter",
-    "regex",
-    "columns",
-    "root",
-    "selection",
-    "chart",
-    "theme",
-    "memory",
-)
 
 
 class Explorer(anywidget.AnyWidget):
@@ -91,7 +74,7 @@ class Explorer(anywidget.AnyWidget):
         self._controls: Controls | None = None
         #: What ``_verdicts`` are about.
         self._judged: ExplorerData | None = None
-        self._stand_ins: list[DisplayHandle] = []
+        self._static_outputs: list[DisplayHandle] = []
         self._data = ExplorerData.of(frame, tensors)
         self._keep(frame)
         super().__init__(
@@ -149,10 +132,10 @@ class Explorer(anywidget.AnyWidget):
         They are separate outputs, because a notebook that has lost a widget's state shows nothing
         else of that widget's output.
         """
-        if handle := display(self._stand_in(), raw=True, display_id=True):  # type: ignore[no-untyped-call]
-            self._stand_ins.append(handle)
+        if handle := display(self._static_table(), raw=True, display_id=True):  # type: ignore[no-untyped-call]
+            self._static_outputs.append(handle)
         data, metadata = self._repr_mimebundle_() or ({}, {})
-        # The static table stands in for it, so a viewer without widgets should add nothing.
+        # The static table takes its place, so a viewer without widgets should add nothing.
         display({**data, "text/plain": ""}, metadata=metadata, raw=True)  # type: ignore[no-untyped-call]
 
     def _take_model(self, model: Explored, options: Mapping[str, Any], traced: Traced) -> None:
@@ -178,8 +161,8 @@ class Explorer(anywidget.AnyWidget):
             self._send_verdicts()
         self._keep(frame)
         self._select_rows()
-        for handle in self._stand_ins:
-            handle.update(self._stand_in(), raw=True)  # type: ignore[no-untyped-call]
+        for handle in self._static_outputs:
+            handle.update(self._static_table(), raw=True)  # type: ignore[no-untyped-call]
 
     def _keep(self, frame: pd.DataFrame) -> None:
         # The selection is found by position. The user may sort the frame in place, and it may
@@ -198,8 +181,7 @@ class Explorer(anywidget.AnyWidget):
         budget = self._budget_bytes()
         with self.hold_sync():
             if self._judged is not self._data or self._budget != budget:
-                verdicts = worded_verdicts(self._data.frame, self._data.summary.peaks, budget)
-                self._verdicts = [asdict(verdict) for verdict in verdicts]
+                self._verdicts = worded_verdicts(self._data.frame, self._data.summary.peaks, budget)
                 self._judged, self._budget = self._data, budget
             self._timelines = list(self._timeline_passes())
             self._panel_state = self._panel.state() if self._panel else {}
@@ -210,7 +192,7 @@ class Explorer(anywidget.AnyWidget):
     def _timeline_passes(self) -> list[PassName]:
         return [peak.name for peak in self._data.summary.peaks if peak.peak and self._panel]
 
-    def _stand_in(self) -> dict[str, str]:
+    def _static_table(self) -> dict[str, str]:
         return {
             "text/html": static_html(self._data, self._stand_in_class),
             "text/plain": static_text(self._data),
@@ -287,3 +269,11 @@ class Explorer(anywidget.AnyWidget):
 
     def _column_names(self) -> list[str]:
         return [heading.name for heading in self._data.table.headings]
+
+
+#: The traits that a user may set, and that ``nbsize.show`` therefore takes as options.
+SETTINGS: tuple[str, ...] = tuple(
+    name
+    for name, trait in vars(Explorer).items()
+    if isinstance(trait, traitlets.TraitType) and not trait.read_only and not name.startswith("_")
+)

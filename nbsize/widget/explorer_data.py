@@ -40,13 +40,16 @@ class ExplorerData:
                 "df.size_report.chart()."
             )
         rows = frames.normalized(frame)
-        if tensors is not None and kind != "layer":
-            raise ValueError(f"tensors= goes with a layer frame, not a {kind} frame.")
+        if tensors is not None:
+            if kind != "layer":
+                raise ValueError(f"tensors= goes with a layer frame, not a {kind} frame.")
+            tensors = frames.normalized(tensors, "tensor")
+            frames.require(tensors, schema.TENSOR_COLUMNS, "tensors=")
         # pandas would deep-copy the notes for every column that is read.
         bare = rows.copy(deep=False)
         bare.attrs = {}
         if kind == "layer":
-            table = layer_table(bare, _checked(tensors))
+            table = layer_table(bare, tensors)
         elif kind == "tensor":
             table = tensor_table(bare)
         else:
@@ -75,11 +78,3 @@ class ExplorerData:
             options["budget"] = f"{budget}B"
         with alt.data_transformers.enable("default"):
             return json.dumps(charts.chart(self.frame, kind, **options).to_dict(validate=False))
-
-
-def _checked(tensors: pd.DataFrame | None) -> pd.DataFrame | None:
-    if tensors is None:
-        return None
-    rows = frames.normalized(tensors, "tensor")
-    frames.require(rows, schema.TENSOR_COLUMNS, "tensors=")
-    return rows

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from nbsize.analysis.verdict import PASS_LABELS
-from nbsize.records import colours, notes, schema
-from nbsize.records.layer_columns import Column
+from nbsize.records import notes, schema
+from nbsize.records.layer_columns import Column, memory
 from nbsize.records.trace import PassName
 from nbsize.report import aggregate, fit, frames, peak, side_by_side
 from nbsize.report.hierarchy import is_part_of_a_model, optional_cells
@@ -15,7 +15,7 @@ from nbsize.report.names import short_model_names
 from nbsize.report.settings import FILTERED, settings
 from nbsize.widget.tables import opening_metric, plain
 
-_OVERHEAD = "The CUDA context, cuBLAS workspaces, fragmentation in the allocator, and NCCL."
+_OVERHEAD = memory("", "CUDA overhead", "The CUDA context, workspaces, fragmentation and NCCL.")
 _DTYPES_NAMED = 2
 
 
@@ -29,27 +29,13 @@ class Total:
 
 
 @dataclass(frozen=True)
-class PeakPart:
-    label: str
-    meaning: str
-    colour: str
-    bytes: int
-
-
-@dataclass(frozen=True)
 class Peak:
     name: PassName
     label: str
     #: Both are None for a pass that was asked about and has no figures.
     peak: int | None
     required: int | None
-    parts: list[PeakPart]
-
-
-@dataclass(frozen=True)
-class Note:
-    label: str
-    text: str
+    parts: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -58,14 +44,15 @@ class Summary:
     facts: list[str]
     totals: list[Total]
     peaks: list[Peak]
-    notes: list[Note]
+    #: Each has a ``label``, which may be empty, and a ``text``.
+    notes: list[dict[str, str]]
 
 
 def summarize(frame: pd.DataFrame) -> Summary:
     """The header for a normalized layer, tensor or compare frame."""
     kind = frames.kind_of(frame)
-    remarks = [Note(f"Unknown ({topic}):", text) for topic, text in notes.reasons(frame).items()]
-    remarks += [Note("", text) for text in notes.assumptions(frame)]
+    remarks = [{"label": f"Unknown ({k}):", "text": v} for k, v in notes.reasons(frame).items()]
+    remarks += [{"label": "", "text": text} for text in notes.assumptions(frame)]
     if kind == "compare":
         short = short_model_names(list(side_by_side.split(frame)))
         key = [f"{label}: {name}" for name, label in short.items() if label != name]
@@ -121,10 +108,7 @@ def _dtypes(frame: pd.DataFrame) -> str:
 
 def _totals_by_model(frame: pd.DataFrame) -> list[Total]:
     column = schema.LAYER_COLUMNS[opening_metric(frame)]
-    sums = {
-        model: rows[column.name].sum(skipna=False)
-        for model, rows in side_by_side.split(frame).items()
-    }
+    sums = side_by_side.totals(frame, column.name)
     first = next(iter(sums))
     short = short_model_names(list(sums))
 
@@ -157,9 +141,9 @@ def _peak(name: PassName, figures: pd.Series | None) -> Peak:
         return Peak(name, label, None, None, [])
     tensors = int(figures["peak_bytes"])
     required = _known(figures["required_bytes"]) or tensors
+    sizes = [(each, figures[part]) for part, each in schema.categories_in(figures.index).items()]
     parts = [
-        PeakPart(column.label, column.meaning, column.colour, int(figures[part]))
-        for part, column in schema.categories_in(figures.index).items()
+        {"label": each.label, "meaning": each.meaning, "colour": each.colour, "bytes": int(nbytes)}
+        for each, nbytes in [*sizes, (_OVERHEAD, required - tensors)]
     ]
-    parts.append(PeakPart("CUDA overhead", _OVERHEAD, colours.GREY, required - tensors))
     return Peak(name, label, tensors, required, parts)

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -20,7 +20,7 @@ from nbsize.widget import bundles
 from nbsize.widget.explorer_data import TIMELINE, ExplorerData
 from nbsize.widget.header import Peak
 from nbsize.widget.static_table import static_html
-from nbsize.widget.verdicts import ListedAdvice, WordedVerdict, budget_bytes, worded_verdicts
+from nbsize.widget.verdicts import Json, budget_bytes, listed_advice, worded_verdicts
 from nbsize.widget.wire import encode_timeline
 
 _PAGE = """\
@@ -54,12 +54,12 @@ class HtmlReport:
     state: Mapping[str, Any]
     #: From ``encode_timeline``.
     timelines: Mapping[PassName, list[bytes]]
-    advice: ListedAdvice | None
+    advice: Json | None
 
     def write(self, path: str | os.PathLike[str] | None, *, fragment: bool) -> str | None:
         """Write a page to ``path``, or return it. A ``fragment`` is a piece for another page."""
         verdicts = worded_verdicts(self.data.frame, self.data.summary.peaks, self.budget)
-        sentences = [f"{verdict.sentence} {verdict.caveat}".strip() for verdict in verdicts]
+        sentences = [f"{each['sentence']} {each['caveat']}".strip() for each in verdicts]
         markup = _FRAGMENT.format(
             static=static_html(self.data, "nbsize-static", sentences),
             # Inside a script, only "<" can end the element, and JSON can spell it another way.
@@ -74,7 +74,7 @@ class HtmlReport:
             scratch.write_text(markup, encoding="utf-8")
         return None
 
-    def _embedded(self, verdicts: list[WordedVerdict]) -> dict[str, Any]:
+    def _embedded(self, verdicts: list[Json]) -> dict[str, Any]:
         """What ``js/src/page.ts`` reads."""
         specs = {}
         for kind in self.data.chart_kinds:
@@ -88,13 +88,13 @@ class HtmlReport:
                 **self.state,
                 "chart": self.state.get("chart") or first_chart,
                 "_budget": self.budget,
-                "_verdicts": [asdict(verdict) for verdict in verdicts],
+                "_verdicts": verdicts,
                 "_timelines": list(self.timelines),
             },
             "payload": _base64(replace(self.data, chart_kinds=list(specs)).payload()),
             "charts": specs,
             "timelines": {name: [*map(_base64, parts)] for name, parts in self.timelines.items()},
-            "advice": self.advice and asdict(self.advice),
+            "advice": self.advice,
             "vegaKey": bundles.vega_key(),
             "vega": _base64(bundles.gzipped_vega()) if specs else "",
         }
@@ -121,7 +121,7 @@ def to_html(
     if timeline is not None:
         name, steps = _matched_timeline(timeline, data.summary.peaks)
         timelines[name] = encode_timeline(steps)
-    listed = None if advice is None else ListedAdvice.of(advice, data.frame, budget)
+    listed = None if advice is None else listed_advice(advice, data.frame, budget)
     report = HtmlReport(data, budget, {"metric": data.table.metric}, timelines, listed)
     return report.write(path, fragment=fragment)
 

@@ -7,7 +7,7 @@ as the state is ``stale``. So a kernel that is busy, interrupted or gone leaves 
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
@@ -20,13 +20,14 @@ from nbsize.records.trace import PassName
 from nbsize.records.units import format_bytes
 from nbsize.report import needs
 from nbsize.widget.choices import CONTROLS, Choices, Value
-from nbsize.widget.verdicts import ListedAdvice
+from nbsize.widget.verdicts import Json, listed_advice
 from nbsize.widget.wire import encode_timeline
 
 if TYPE_CHECKING:
     from nbsize.widget.explorer import Explorer
 
-_BUDGET_TOOLTIP = "The free memory that the job must fit in. Leave it empty for the GPU's memory."
+_BUDGET_TIP = "The free memory that the job must fit in. Leave it empty for the GPU's memory."
+_BUDGET_FIELD = {"kind": "text", "label": "Memory budget", "tooltip": _BUDGET_TIP, "applies": True}
 #: The one among the usual controls that has no box, and so comes after those that have.
 _LAST = "checkpointing"
 _LAST_GOOD = "The figures are from the last trace that worked."
@@ -77,7 +78,7 @@ class ModelPanel:
         self._doing = ""
         self._answered = 0
         #: The advice on show, the choices that it was given for, and the row of it now in force.
-        self.advice: ListedAdvice | None = None
+        self.advice: Json | None = None
         self._advised = self._choices
         self.applied: int | None = None
 
@@ -96,23 +97,24 @@ class ModelPanel:
             "problem": " ".join(filter(None, self._problems.values())),
             "can_retry": bool(self._problems["trace"]),
             "answered": self._answered,
-            "advice": self.advice and asdict(self.advice),
+            "advice": self.advice,
             "applied": self.applied,
         }
 
     def field(self, name: str) -> dict[str, Any]:
+        field = {"name": name, "choices": [], "placeholder": "", "foldable": False, "folded": False}
         if name == "memory":
-            return self._budget_field()
+            card = needs.card_memory(self._explorer._data.frame)
+            hint = f"Card: {format_bytes(card)}" if card else "e.g. 24GiB"
+            return field | _BUDGET_FIELD | {"value": self._budget_text, "placeholder": hint}
         control = CONTROLS[name]
         offered = self._choices.offered(name, has_tp_plan="tp_plan" in self._traced.applicable)
-        return {
-            "name": name,
+        return field | {
             "kind": control.kind,
             "label": control.label,
             "tooltip": control.tooltip,
             "choices": offered if control.kind == "choice" else [],
             "value": self._choices.values[name],
-            "placeholder": "",
             "applies": self._applies(name),
             "foldable": control.is_folded,
             "folded": control.is_folded and not self._choices.is_set(name),
@@ -128,7 +130,7 @@ class ModelPanel:
             self._forget_advice()
         elif action == "apply" and self.advice:
             self.applied = subject
-            options = {} if subject is None else json.loads(self.advice.rows[subject].options)
+            options = {} if subject is None else json.loads(self.advice["rows"][subject]["options"])
             choices = self._advised.overlaid(options)
         elif action == "dismiss":
             self._forget_advice()
@@ -213,7 +215,7 @@ class ModelPanel:
         options = self._choices.options() | ({"mode": "eval"} if name == "inference" else {})
         if (budget := self._explorer._budget_bytes()) is not None:
             found = self._model.advise(options, budget)
-            self.advice = ListedAdvice.of(found, self._explorer.frame, budget)
+            self.advice = listed_advice(found, self._explorer.frame, budget)
             self._advised, self.applied = self._choices, None
 
     def _forget_advice(self) -> None:
@@ -227,21 +229,6 @@ class ModelPanel:
         # One that is set stays, or there would be no way to unset it.
         is_set = CONTROLS[name].is_folded and self._choices.is_set(name)
         return name in self._traced.applicable or is_set or name in self._choices.chosen
-
-    def _budget_field(self) -> dict[str, Any]:
-        card = needs.card_memory(self._explorer._data.frame)
-        return {
-            "name": "memory",
-            "kind": "text",
-            "label": "Memory budget",
-            "tooltip": _BUDGET_TOOLTIP,
-            "choices": [],
-            "value": self._budget_text,
-            "placeholder": f"Card: {format_bytes(card)}" if card else "e.g. 24GiB",
-            "applies": True,
-            "foldable": False,
-            "folded": False,
-        }
 
 
 def _memory_text(memory: float | str | None) -> str:

@@ -13,8 +13,6 @@ from nbsize.widget.tables import Heading, RowKind, Table
 
 _ROWS = 10
 _FORMATS = {"bytes": format_bytes, "flops": format_flops}
-_LEFT = ' style="text-align: left"'
-_RIGHT = ' style="text-align: right"'
 
 
 def static_html(data: ExplorerData, css_class: str, verdicts: Iterable[str] = ()) -> str:
@@ -25,7 +23,7 @@ def static_html(data: ExplorerData, css_class: str, verdicts: Iterable[str] = ()
         " &middot; ".join([title, *map(escape, summary.facts)]),
         " &middot; ".join(map(escape, _figures(data))),
         *map(escape, verdicts),
-        *(escape(f"{note.label} {note.text}".lstrip()) for note in summary.notes),
+        *(escape(" ".join(note.values()).lstrip()) for note in summary.notes),
     ]
     header, *rows = _largest(data.table)
     body = "".join(_row("td", row) for row in rows)
@@ -101,7 +99,7 @@ def _amount(value: Any, unit: str) -> str:
 
 def _row(tag: str, texts: list[str]) -> str:
     cells = (
-        f"<{tag}{_RIGHT if column else _LEFT}>{escape(text)}</{tag}>"
+        f'<{tag} style="text-align: {"right" if column else "left"}">{escape(text)}</{tag}>'
         for column, text in enumerate(texts)
     )
     return f"<tr>{''.join(cells)}</tr>"

@@ -1,11 +1,10 @@
 """The words for each pass's verdict and for each row of advice. The browser only shows them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from nbsize.analysis.verdict import PASS_LABELS, Outcome, Verdict, within_card
+from nbsize.analysis.verdict import PASS_LABELS, Verdict, within_card
 from nbsize.hardware.card_names import parse_amount
 from nbsize.records import notes, schema
 from nbsize.records.trace import PassName
@@ -15,77 +14,36 @@ from nbsize.report.hierarchy import is_part_of_a_model
 from nbsize.report.migration import migrated
 from nbsize.widget.header import Peak
 
-
-@dataclass(frozen=True)
-class WordedVerdict:
-    name: PassName
-    outcome: Outcome
-    #: The bytes to draw after the bar, and the budget to draw across it.
-    margin: int
-    budget: int
-    #: Whether a step that took less memory would fit.
-    has_remedy: bool
-    #: A few words beside the bar, and the same as a sentence.
-    text: str
-    sentence: str
-    #: What must be read with it, unless the frame's notes say that already.
-    caveat: str
+#: What goes to the browser, where ``js/src/model`` declares and explains its fields.
+Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class AdviceRow:
-    change: str
-    #: As JSON.
-    options: str
-    outcome: str
-    #: The verdict in a few words, and in full.
-    text: str
-    reason: str
-    extra_flops: float | None
-    effect: str
-    code: str
-
-
-@dataclass(frozen=True)
-class ListedAdvice:
-    """The frame of ``nbsize.advise``, as the explorer lists it."""
-
-    rows: list[AdviceRow]
-    notes: list[str]
-
-    @classmethod
-    def of(cls, advice: pd.DataFrame, frame: pd.DataFrame, budget: int | None) -> "ListedAdvice":
-        """``frame`` and ``budget`` are those that it will be shown beside."""
-        if not isinstance(advice, pd.DataFrame):
-            raise TypeError(f"advice must be the frame that nbsize.advise returns, not {advice!r}.")
-        frames.require(advice, ["change", "required_bytes", "spare_bytes"], "advice=")
-        advice = migrated(advice)
-        frames.require(advice, schema.ADVICE_COLUMNS, "advice=")
-        available = budget and within_card(budget, needs.card_of(frame))
-        if not _is_for(advice, available):
-            raise ValueError(
-                "The advice is for another budget than the report. Pass the same memory to both."
-            )
-        rows = [
-            AdviceRow(
-                str(row["change"]),
-                str(row["options"]),
-                str(row["outcome"]),
-                _few_words(
-                    row["outcome"],
-                    available and available - int(row["required_bytes"]),
-                    None if pd.isna(row["spare_bytes"]) else int(row["spare_bytes"]),
-                ),
-                str(row["reason"]),
-                None if pd.isna(row["extra_flops"]) else float(row["extra_flops"]),
-                str(row["effect"]),
-                "" if pd.isna(row["code"]) else str(row["code"]),
-            )
-            for row in advice.to_dict("records")
-        ]
-        # The header has the model's own notes, and a verdict that follows the applied change.
-        shown = {notes.facts(advice).get("verdict"), *notes.assumptions(frame)}
-        return cls(rows, [text for text in notes.assumptions(advice) if text not in shown])
+def listed_advice(advice: pd.DataFrame, frame: pd.DataFrame, budget: int | None) -> Json:
+    """The frame of ``nbsize.advise``, to be shown beside ``frame`` and ``budget``."""
+    if not isinstance(advice, pd.DataFrame):
+        raise TypeError(f"advice must be the frame that nbsize.advise returns, not {advice!r}.")
+    frames.require(advice, ["change", "required_bytes", "spare_bytes"], "advice=")
+    advice = migrated(advice)
+    frames.require(advice, schema.ADVICE_COLUMNS, "advice=")
+    available = budget and within_card(budget, needs.card_of(frame))
+    if not _is_for(advice, available):
+        raise ValueError(
+            "The advice is for another budget than the report. Pass the same memory to both."
+        )
+    rows = []
+    for row in advice.astype(object).where(advice.notna(), None).to_dict("records"):
+        room = available and available - int(row["required_bytes"])
+        text = _few_words(row["outcome"], room, row["spare_bytes"])
+        listed = ("change", "options", "outcome", "reason", "extra_flops", "effect")
+        rows.append(
+            {name: row[name] for name in listed} | {"text": text, "code": row["code"] or ""}
+        )
+    # The header has the model's own notes, and a verdict that follows the applied change.
+    shown = {notes.facts(advice).get("verdict"), *notes.assumptions(frame)}
+    return {
+        "rows": rows,
+        "notes": [text for text in notes.assumptions(advice) if text not in shown],
+    }
 
 
 def given_bytes(memory: Any) -> int | None:
@@ -98,9 +56,7 @@ def budget_bytes(frame: pd.DataFrame, memory: Any) -> int | None:
     return needs.card_memory(frame) if given is None else given
 
 
-def worded_verdicts(
-    frame: pd.DataFrame, peaks: list[Peak], budget: int | None
-) -> list[WordedVerdict]:
+def worded_verdicts(frame: pd.DataFrame, peaks: list[Peak], budget: int | None) -> list[Json]:
     """One for each of ``peaks``, if there is a budget."""
     if budget is None or not peaks:
         return []
@@ -119,7 +75,7 @@ def _few_words(outcome: str, room: int | None, spare: int | None) -> str:
     return "Cannot tell" if outcome == "unknown" else outcome.capitalize()
 
 
-def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerdict:
+def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> Json:
     text = _few_words(verdict.outcome, verdict.room_bytes, verdict.spare_bytes)
     if verdict.steps_until_full is not None:
         text += f", out of memory in {verdict.steps_until_full:,} steps"
@@ -131,16 +87,16 @@ def _worded(frame: pd.DataFrame, name: PassName, verdict: Verdict) -> WordedVerd
     # After CSV the header has no notes, so the verdict itself must name what was assumed.
     premises = [] if notes.facts(frame) else verdict.premises
     is_narrow = verdict.outcome == "may fit" and verdict.need.margin is not None
-    return WordedVerdict(
-        name,
-        verdict.outcome,
-        verdict.need.margin or 0,
-        verdict.budget,
-        is_narrow or verdict.outcome == "does not fit",
-        text,
-        verdict.headline(PASS_LABELS[name]),
-        " ".join([caveat, *premises]).strip(),
-    )
+    return {
+        "name": name,
+        "outcome": verdict.outcome,
+        "margin": verdict.need.margin or 0,
+        "budget": verdict.budget,
+        "has_remedy": is_narrow or verdict.outcome == "does not fit",
+        "text": text,
+        "sentence": verdict.headline(PASS_LABELS[name]),
+        "caveat": " ".join([caveat, *premises]).strip(),
+    }
 
 
 def _is_for(advice: pd.DataFrame, budget: int | None) -> bool:

@@ -55,9 +55,12 @@ export interface Verdict {
   margin: number;
   /** The one asked about, or the card's memory if that is less. */
   budget: number;
+  /** Whether a step that took less memory would fit. */
   has_remedy: boolean;
+  /** A few words beside the bar, and the same as a sentence. */
   text: string;
   sentence: string;
+  /** What must be read with it, unless the frame's notes say that already. */
   caveat: string;
 }
 

@@ -1,5 +1,7 @@
 """Bar charts of the largest few of something, with the remainder as "other"."""
 
+from typing import Any
+
 import altair as alt
 import pandas as pd
 
@@ -92,6 +94,14 @@ def cut_off(rows: pd.DataFrame, end: float) -> pd.DataFrame:
     return style.with_labels(rows).assign(amount=rows["amount"].clip(upper=end), opacity=opacity)
 
 
+def bar_marks(rows: pd.DataFrame, quantity: Quantity, end: float, **channels: Any) -> alt.Chart:
+    """A bar for each row's ``amount``, under its ``label`` and with its ``opacity``."""
+    marks: alt.Chart = alt.Chart(rows).mark_bar(cornerRadiusEnd=2)
+    x = amount_axis(quantity, end, start=min([0, *rows["amount"]]))
+    opacity = alt.Opacity("opacity:Q", scale=None)
+    return marks.encode(x=x, y=name_position(), opacity=opacity, **channels)
+
+
 def end_labels(rows: pd.DataFrame, end: float, line: float | None = None) -> alt.Chart:
     """Each row's ``text`` just past its ``amount``, or past a ``line`` that would cross it."""
     places = rows["amount"].clip(0, end)
@@ -140,35 +150,16 @@ def _bars(
     end = axis_end(sizes, other)
     quantity = Quantity.of_column(frame, by, end)
     total = frame[by].sum(skipna=False)
-
-    def bar(name: object, size: float) -> dict[str, object]:
-        share = style.percent(size, total)
-        return {
-            "name": name,
-            "amount": size / quantity.divisor,
-            "exact": size,
-            "size": quantity.text(size),
-            "share": share,
-            "text": f"{quantity.text(size)} · {share}" if share else quantity.text(size),
-            "colour": colours.GREY if name == other else colours.BLUE,
-        }
-
-    rows = pd.DataFrame(
-        [bar(name, size) for name, size in sizes.items()],
-        columns=["name", "amount", "exact", "size", "share", "text", "colour"],
-    )
+    rows = pd.DataFrame({"name": sizes.index.tolist(), "exact": sizes.to_numpy()})
+    rows["amount"] = rows["exact"] / quantity.divisor
+    rows["size"] = texts = [quantity.text(size) for size in sizes]
+    rows["share"] = shares = [style.percent(size, total) for size in sizes]
+    rows["text"] = [style.DOT.join(filter(None, pair)) for pair in zip(texts, shares, strict=True)]
+    rows["colour"] = [colours.GREY if name == other else colours.BLUE for name in sizes.index]
     end /= quantity.divisor
-    drawn = (
-        alt.Chart(cut_off(rows, end))
-        .mark_bar(cornerRadiusEnd=2)
-        .encode(
-            x=amount_axis(quantity, end, start=min([0, *rows["amount"]])),
-            y=name_position(),
-            color=alt.Color("colour:N", scale=None),
-            opacity=alt.Opacity("opacity:Q", scale=None),
-            tooltip=style.tooltips(name=noun.capitalize(), size=quantity.label, share="Share"),
-        )
-    )
+    tips = style.tooltips(name=noun.capitalize(), size=quantity.label, share="Share")
+    colour = alt.Color("colour:N", scale=None)
+    drawn = bar_marks(cut_off(rows, end), quantity, end, color=colour, tooltip=tips)
     heading = style.heading(
         frame, quantity.label + title_end, style.total_remark(frame[by], quantity)
     )

@@ -30,18 +30,10 @@ def compare(frame: pd.DataFrame, by: str | None = None, n: int = 8) -> alt.Layer
     end /= quantity.divisor
     columns = 3 if max(map(len, legends.values())) < 32 else 2
     offset = alt.YOffset("model:N", sort=None, scale=alt.Scale(paddingInner=0.1))
-    drawn = (
-        alt.Chart(bars.cut_off(rows, end))
-        .mark_bar(cornerRadiusEnd=2)
-        .encode(
-            x=bars.amount_axis(quantity, end, start=min([0, *rows["amount"]])),
-            y=bars.name_position(),
-            yOffset=offset,
-            opacity=alt.Opacity("opacity:Q", scale=None),
-            color=style.colour_by("legend", list(legends.values()), columns=columns),
-            tooltip=style.tooltips(name="Layer", model="Model", text=quantity.label),
-        )
-    )
+    colour = style.colour_by("legend", list(legends.values()), columns=columns)
+    tips = style.tooltips(name="Layer", model="Model", text=quantity.label)
+    shown = bars.cut_off(rows, end)
+    drawn = bars.bar_marks(shown, quantity, end, yOffset=offset, color=colour, tooltip=tips)
     labels = bars.end_labels(rows, end).encode(yOffset=offset)
     remarks = _settings(frame)
     if frame[by].isna().any():
@@ -83,9 +75,7 @@ def _settings(frame: pd.DataFrame) -> list[str]:
 
 def _legends(frame: pd.DataFrame, by: str, quantity: Quantity) -> dict[str, str]:
     """Each model's name with its total, and its ratio to the first."""
-    totals = {
-        model: rows[by].sum(skipna=False) for model, rows in side_by_side.split(frame).items()
-    }
+    totals = side_by_side.totals(frame, by)
     legends = {}
     names = shortened(totals, _LONGEST_NAME)
     baseline = next(iter(totals.values()), pd.NA)

@@ -58,11 +58,9 @@ class Quantity:
         column = frames.declared_columns(frame).get(name)
         if column is None:
             return cls(name, "count", 1, "")
-        if column.unit == "bytes":
-            return cls.of_bytes(column.long_label or column.label, largest)
-        if column.unit == "flops":
-            return cls(column.long_label or column.label, column.unit, *flops_unit(largest))
-        return cls(column.label, column.unit, 1, "")
+        scale = {"bytes": bytes_unit, "flops": flops_unit}.get(column.unit)
+        divisor, axis_unit = scale(largest) if scale else (1, "")
+        return cls(column.long_label or column.label, column.unit, divisor, axis_unit)
 
     @property
     def title(self) -> str:

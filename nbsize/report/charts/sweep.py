@@ -192,14 +192,7 @@ def _bars(
     rows: pd.DataFrame, quantity: Quantity, top: float, budget: int | None
 ) -> list[alt.Chart]:
     opacity = [1 if fits else bars.CUT_OPACITY for fits in rows.get("fits", [True] * len(rows))]
-    drawn = (
-        alt.Chart(rows.assign(opacity=opacity))
-        .mark_bar(color=colours.BLUE, cornerRadiusEnd=2)
-        .encode(
-            x=bars.amount_axis(quantity, top),
-            y=bars.name_position(),
-            opacity=alt.Opacity("opacity:Q", scale=None),
-            tooltip=_tooltips(rows, name="Options", text=quantity.label),
-        )
-    )
+    tips = _tooltips(rows, name="Options", text=quantity.label)
+    blue = alt.value(colours.BLUE)
+    drawn = bars.bar_marks(rows.assign(opacity=opacity), quantity, top, color=blue, tooltip=tips)
     return [drawn, *bars.labels_and_budget(rows, top, budget, quantity)]
