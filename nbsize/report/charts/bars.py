@@ -152,9 +152,9 @@ def _bars(
     total = frame[by].sum(skipna=False)
     rows = pd.DataFrame({"name": sizes.index.tolist(), "exact": sizes.to_numpy()})
     rows["amount"] = rows["exact"] / quantity.divisor
-    rows["size"] = texts = [quantity.text(size) for size in sizes]
-    rows["share"] = shares = [style.percent(size, total) for size in sizes]
-    rows["text"] = [style.DOT.join(filter(None, pair)) for pair in zip(texts, shares, strict=True)]
+    rows["size"] = rows["exact"].map(quantity.text).astype(object)
+    rows["share"] = rows["exact"].map(lambda size: style.percent(size, total)).astype(object)
+    rows["text"] = (rows["size"] + style.DOT + rows["share"]).str.removesuffix(style.DOT)
     rows["colour"] = [colours.GREY if name == other else colours.BLUE for name in sizes.index]
     end /= quantity.divisor
     tips = style.tooltips(name=noun.capitalize(), size=quantity.label, share="Share")
