@@ -18,7 +18,7 @@ DOCS = ROOT / "docs" / "reference"
 INTRODUCTION = """\
 # Columns
 
-<!-- Generated from nbsize/records/schema.py by `make docs`. -->
+<!-- Generated from nbsize/records/ by `make docs`. -->
 
 Bytes are integers. MB is 10^6 bytes and MiB is 2^20. An unknown amount is `<NA>`, never 0, and
 `df.size_report.notes()` gives the reason. Shapes are text, such as `(32, 3)`.
@@ -57,12 +57,12 @@ SECTIONS = [
     ),
     (
         "### CUDA",
-        'Present with `device="cuda"`. The amounts stand on the `(model)` row.',
+        "Present for a GPU. These belong to no layer, so they are on the `(model)` row.",
         (schema.CUDA_COLUMNS | schema.CARD_COLUMNS).values(),
     ),
     (
         "### For the verdict",
-        "Present where a pass ran. They stand on the `(model)` row, so that a CSV file keeps them.",
+        "Present where a pass ran. They are on the `(model)` row, so that a CSV file keeps them.",
         schema.MARGIN_COLUMNS.values(),
     ),
     ("### Several ranks", "Present for a model on several ranks.", schema.RANK_COLUMNS.values()),
@@ -90,7 +90,7 @@ SECTIONS = [
         f"{quoted([*schema.COMPARED_DESCRIPTIONS, *schema.COMPARED_AMOUNTS])}. It adds:",
         schema.COMPARE_COLUMNS.values(),
     ),
-    ("## `nbsize.advise`", "A row per way to fit.", schema.ADVICE_COLUMNS.values()),
+    ("## `nbsize.advise`", "A row per suggested change.", schema.ADVICE_COLUMNS.values()),
     ("## `nbsize.measure`", "A row per pass that ran.", schema.MEASURE_COLUMNS.values()),
 ]
 

@@ -187,3 +187,8 @@ def test_advice_has_notes():
     assert advice.size_report.notes() == ["It fits already."]
     with pytest.raises(ValueError, match="not an advice frame"):
         advice.size_report.totals()
+
+
+def test_a_column_of_empty_text_is_unknown():
+    frame = read("layer,params,weight_bytes\na,1,\nb,2,", dtype=str, keep_default_na=False)
+    assert frame.size_report.totals().tolist() == [3, pd.NA]
