@@ -63,6 +63,19 @@ def isolated_and_guarded(assume: Assume) -> Iterator[None]:
             stack.enter_context(guarded(assume))
             stack.enter_context(_settings_of_this_thread())
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+            stack.enter_context(_keeping_default_device())
+        yield
+
+
+@contextmanager
+def _keeping_default_device() -> Iterator[None]:
+    before = torch.get_default_device()
+
+    def change(original: Callable[[Any], None], device: Any) -> None:
+        stack.callback(original, None if before.type == "cpu" else before)
+        original(device)
+
+    with ExitStack() as stack, diverted(torch, "set_default_device", change):
         yield
 
 
@@ -98,11 +111,18 @@ def _torch_settings() -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]
     yield torch.get_default_dtype, torch.set_default_dtype
     yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     yield torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda = torch.backends.cuda
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
         yield getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")
-    for name in ("enabled", "benchmark", "deterministic", "allow_tf32"):
-        yield functools.partial(getattr, cudnn, name), functools.partial(setattr, cudnn, name)
+    flags: list[tuple[Any, str]] = [
+        (torch.backends.cudnn, "enabled benchmark deterministic allow_tf32"),
+        (torch.backends.mkldnn, "enabled"),
+        (cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        (cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    ]
+    for owner, names in flags:
+        for name in names.split():
+            yield functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 
 
 def _put_back(get: Callable[[], Any], put: Callable[[Any], Any], old: Any) -> None:

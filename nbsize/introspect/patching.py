@@ -98,9 +98,11 @@ def diverted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
     is_method = callable(held) and not isinstance(held, staticmethod)
     # Whoever looks the function up meanwhile may keep it, so the stand-in must be able to expire.
     threads = {threading.get_ident()}
-    stand_in = StandIn(
+    stand_in: Any = StandIn(
         held if is_method else original, replacement, lambda: threading.get_ident() in threads
     )
+    if isinstance(original, type):
+        stand_in = _class_like(original, stand_in)
     before = _in_force.diversions
     try:
         _in_force.diversions = [*before, (owner, name, held, stand_in)]
@@ -131,6 +133,25 @@ def _put(owner: Any, name: str, held: Any) -> None:
         setattr(owner, name, held)
     elif name in vars(owner):
         delattr(owner, name)
+
+
+def _class_like(original: type, make: Callable[..., Any]) -> type:
+    """A real class with the same instances, as annotations and ``match`` need."""
+
+    class Likeness(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, original)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    return Likeness(original.__name__, (), {})
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from nbsize.guard.earlier_objects import EarlierObjects
 from nbsize.guard.isolation import isolated_and_guarded
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
@@ -66,10 +67,14 @@ def capture(
             model(torch.rand(64, 1024)).sum().backward()
         classify(recording.trace).schedule.peak_bytes()
 
-    Each tensor that the block makes is a phantom, which is of no use after the block. Tensors from
-    before the block count from the moment they are read, and are never written. Modules and
-    optimizers from before it get their own tensors back. The block's writes to files, its random
-    draws and its changes to torch's settings end with it, as ``isolated_and_guarded`` describes.
+    Each tensor that the block makes is a phantom, which is of no use after the block. That includes
+    tensors on the ``meta`` device, which count like any other. A tensor from before the block keeps
+    its values, and counts from the moment it is read or moved to the GPU.
+
+    The block's writes to files, its random draws and its changes to torch's settings end with it.
+    Modules and optimizers from before the block are restored if the block used them, but casting
+    such a module is refused. Any other Python state, such as a library's globals, stays as the
+    block left it. ``nbsize.frame`` avoids that by running a copy.
 
     :param discovers: Whether to find layers and steps by watching the code. A caller that knows
         them passes False, and announces them through the methods of the ``Capture``.
@@ -100,7 +105,7 @@ class Capture:
         self._rules = rules_for(hardware, recorder.trace.assume)
         handlers = handlers_for(self._rules, self.calls.as_layer)
         self.tracer = Tracer(recorder, hardware, self._rules, handlers, cache, on_progress)
-        self._discovery = Discovery(self) if discovers else None
+        self._discovers = discovers
         #: Called with each optimizer that is about to step, before the tracer touches it.
         self.before_optimizer_step: Callable[[torch.optim.Optimizer], None] = do_nothing
         self._block: ExitStack | None = None
@@ -109,12 +114,15 @@ class Capture:
         if self._block is not None:
             raise RuntimeError("A capture serves one with block. Call capture() again.")
         with ExitStack() as stack:
+            if self._discovers:
+                earlier = EarlierObjects(Phantom)
+                stack.callback(earlier.put_back)
             stack.enter_context(isolated_and_guarded(self.recorder.trace.assume))
             stack.enter_context(self._tracing())
-            if self._discovery:
+            if self._discovers:
                 stack.callback(self.finish)
                 stack.enter_context(self.cuda_calls.listening())
-                stack.enter_context(self._discovery.watching())
+                stack.enter_context(Discovery(self, earlier).watching())
             self._block = stack.pop_all()
         return self.recording
 

@@ -21,22 +21,26 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 
+from nbsize.guard.earlier_objects import EarlierObjects
 from nbsize.introspect import torch_internals
-from nbsize.introspect.patching import diverted, do_nothing
+from nbsize.introspect.patching import around_optimizer_steps, diverted, do_nothing
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries import quirks
 from nbsize.readers.module import read_layers
 from nbsize.readers.tree import Node, layer_tree
+from nbsize.records.errors import TraceError
 from nbsize.records.schema import ROOT
-from nbsize.records.trace import Mark
+from nbsize.records.trace import UNBOUNDED, Mark
 from nbsize.tracer.interception import is_innermost
 from nbsize.tracer.phantom import records_in
 
 if TYPE_CHECKING:
     from nbsize.tracer.capturing import Capture
 
-#: The methods that put new tensors in a module's parameters and buffers.
-_CONVERSIONS = ("to", "to_empty", "cuda", "cpu", "type", "float", "double", "half", "bfloat16")
+UNTIL_CONVERGED = (
+    "LBFGS decides from the loss how many iterations to take, and keeps two vectors for each. The "
+    "real loss is not known, so a real run may keep more."
+)
 
 
 class Discovery:
@@ -45,7 +49,7 @@ class Discovery:
     It refers to modules only weakly, so a model that the code deletes is freed in the trace too.
     """
 
-    def __init__(self, capture: "Capture") -> None:
+    def __init__(self, capture: "Capture", earlier: EarlierObjects) -> None:
         self._capture = capture
         self._recorder = capture.recorder
         self._models: dict[str, weakref.ref[nn.Module]] = {}
@@ -53,22 +57,19 @@ class Discovery:
         self._parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
             weakref.WeakKeyDictionary()
         )
-        self._is_setting_up = True
-        self._earlier = _EarlierObjects()
+        self._is_setting_up, self._has_stepped = True, False
+        self._earlier = earlier
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         recorder = self._recorder
         with ExitStack() as block:
-            block.callback(self._earlier.put_back)
             block.callback(setattr, self._capture.holders, "nodes", list)
             block.enter_context(register_module_module_registration_hook(self._note_parent))
             block.enter_context(self._capture.gpu_kernels_of(()))
             block.enter_context(diverted(nn.Module, "__call__", self._call))
-            for name in _CONVERSIONS:
-                block.enter_context(diverted(nn.Module, name, self._convert))
+            block.enter_context(around_optimizer_steps(do_nothing, self._after_optimizer_step))
             self._capture.holders.nodes = self._nodes
-            self._capture.before_optimizer_step = self._before_optimizer_step
             self._capture.calls.describing = recorder.is_recording = True
             recorder.position.on_graph_after_step = self._start_step_without_layers
             recorder.mark(Mark("measuring"))
@@ -124,7 +125,12 @@ class Discovery:
             taken = {*self._models, *self._names.values()}
             names = itertools.chain([ROOT, kind], (f"{kind}_{n}" for n in itertools.count(2)))
             self._models[next(name for name in names if name not in taken)] = weakref.ref(model)
-        self._earlier.keep_module(model)
+        self._earlier.used.update(map(id, nn.Module.modules(model)))
+        weights = (item for module in nn.Module.modules(model) for item in _own_tensors(module))
+        if any(
+            record.owner is not self._recorder for item in weights for record in records_in(item)
+        ):
+            raise TraceError("This model was built in an earlier capture. Build it again.")
         nodes = self._nodes()
         new = {node.name: node for node in nodes if node.module not in self._names}
         for node in nodes:
@@ -142,13 +148,15 @@ class Discovery:
         capture.holders.register(inventory)
         capture.holders.record_weights(dataclasses.replace(inventory, layers=layers))
         capture.holders.record_attributes(inventory)
+        capture.holders.record_gradients()
 
     def _before_model(self, inputs: list[torch.Tensor]) -> None:
         """A layer is being called, and not by another layer."""
         position = self._recorder.position
         position.has_loss = torch.is_grad_enabled()
         # After a backward with no optimizer's step, gradients are being accumulated.
-        if self._is_setting_up or position.phase in ("optimizer", "end"):
+        # In inference, each call is a step.
+        if self._is_setting_up or position.phase in ("optimizer", "end") or not position.has_loss:
             self._start_step()
             self._capture.holders.hold_inputs(inputs)
 
@@ -157,10 +165,10 @@ class Discovery:
             self._start_step()
 
     def _start_step(self) -> None:
-        if self._is_setting_up or self._recorder.position.phase == "end":
+        if self._is_setting_up or self._has_stepped:
             self._end_round()
             self._recorder.mark(Mark("measuring"))
-        self._is_setting_up = False
+        self._is_setting_up = self._has_stepped = False
         self._capture.start_step()
 
     def _end_round(self) -> None:
@@ -169,45 +177,14 @@ class Discovery:
         self._recorder.release_dropped()
         self._recorder.mark(Mark("settled"))
 
-    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._is_setting_up = False
-        parameters = [item for group in optimizer.param_groups for item in group["params"]]
-        if not all(map(records_in, parameters)):
-            self._earlier.keep(vars(optimizer))
-
-    def _convert(
-        self, convert: Callable[..., Any], module: nn.Module, *args: Any, **kw: Any
-    ) -> Any:
-        self._earlier.keep_module(module)
-        return convert(module, *args, **kw)
-
-
-class _EarlierObjects:
-    """Undoes what the block does to older modules and optimizers, which would get phantoms."""
-
-    def __init__(self) -> None:
-        #: By identity, each dict or list with a copy of what it held.
-        self._containers: dict[int, tuple[Any, Any]] = {}
-
-    def keep_module(self, model: nn.Module) -> None:
-        modules = list(nn.Module.modules(model))
-        if any(not records_in(tensor) for module in modules for tensor in _own_tensors(module)):
-            for module in modules:
-                self.keep(vars(module))
-
-    def keep(self, container: Any) -> None:
-        if id(container) in self._containers or not isinstance(container, dict | list):
-            return
-        contents = dict(container) if isinstance(container, dict) else list(container)
-        self._containers[id(container)] = container, contents
-        for item in contents.values() if isinstance(contents, dict) else contents:
-            self.keep(item)
-
-    def put_back(self) -> None:
-        for container, contents in self._containers.values():
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(contents)
-        self._containers.clear()
+    def _after_optimizer_step(self, optimizer: Optimizer) -> None:
+        if is_innermost(self._capture.tracer):
+            self._earlier.used.add(id(optimizer))
+            # What an optimizer does inside a forward, as in meta-learning, ends no step.
+            self._has_stepped = not self._recorder.position.layers
+            self._is_setting_up = False
+            if isinstance(optimizer, torch.optim.LBFGS):
+                self._recorder.trace.assume(UNTIL_CONVERGED, UNBOUNDED)
 
 
 def _own_tensors(module: nn.Module) -> list[torch.Tensor]:

@@ -199,6 +199,8 @@ def _set_storage(tracer: Tracer, tensor: torch.Tensor, storage: Any, *layout: An
         with torch_internals.plain_torch():
             real = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         storage = tracer.recorder.adopt(real).untyped_storage()
+        # This is how `torch.load` hands over what it has read.
+        tracer.recorder.note_read(storage.record)
     offset, shape, *strides = layout or (0, [storage.nbytes() // tensor.element_size()])
     point_at(tensor, storage, (shape, strides[0] if strides else [], offset, tensor.dtype))
     return tensor

@@ -96,6 +96,17 @@ class Holders:
                     if attribute.device == "cpu":
                         recorder.spaces.find(record, nbytes)
 
+    def record_gradients(self) -> None:
+        """Gradients that real parameters had before the trace began."""
+        recorder = self._recorder
+        for layer, parameter in owned_parameters(self.nodes()):
+            gradient = parameter.grad if parameter.is_leaf else None
+            for record in recorder.records_of(gradient) if gradient is not None else ():
+                if record.allocation is None:
+                    op, nbytes = recorder.op("gradients", ROOT), record.version.nbytes
+                    allocation = Allocation(nbytes, op, layer, "grad", record.form)
+                    record.allocation = recorder.allocate(allocation, holder=record)
+
     def find_lazy_weights(self, before: Inventory) -> None:
         """Label the weights that had no size yet when ``before`` was read."""
         known = {

@@ -14,7 +14,7 @@ from nbsize.records.errors import TraceError
 from nbsize.tracer.cpu_shortcuts import CPU_INTERCEPTORS
 from nbsize.tracer.dispatch import Tracer
 from nbsize.tracer.kernels.rules import Rules
-from nbsize.tracer.phantom import Phantom
+from nbsize.tracer.phantom import Phantom, is_dense
 from nbsize.tracer.storage import record_of
 
 #: Arguments whose memory C++ reads directly, with no op for the tracer to see.
@@ -97,10 +97,18 @@ def _ctc_loss(proceed: Redispatch, scores: Any, targets: Any, *args: Any) -> Any
     return torch.ops.aten.ctc_loss.Tensor(scores, targets, *lengths, *args[2:])
 
 
-def _may_take_data(proceed: Redispatch, tensor: torch.Tensor, data: torch.Tensor) -> bool:
+def _may_take_data(proceed: Redispatch, tensor: torch.Tensor, data: torch.Tensor) -> Any:
     """torch asks this before ``tensor.data = data``, which would cost a real tensor its values."""
-    is_real = not isinstance(tensor, Phantom)
-    return not (is_real and isinstance(data, Phantom)) and bool(proceed(tensor, data))
+    if isinstance(data, Phantom) and not isinstance(tensor, Phantom) and is_dense(tensor):
+        # A plain tensor over a buffer or an array loses nothing, since that object has the values.
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        is_wrapper = torch_internals.overrides_dispatch(type(tensor))
+        if not is_wrapper and (is_weight or tensor.untyped_storage().resizable()):
+            raise TraceError(
+                "The code would replace the data of one of your real tensors, as casting a model "
+                "does. Cast it before sizing, or create it in the code that is sized."
+            )
+    return proceed(tensor, data)
 
 
 _REWRITTEN: Rules = {

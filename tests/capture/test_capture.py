@@ -133,6 +133,13 @@ def without_modules():
         optimizer.zero_grad()
 
 
+def with_closures():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        optimizer.step(lambda: model(torch.rand(BATCH, WIDTH)).sum().backward())
+
+
 def lazy_layers():
     model = nn.Sequential(nn.LazyLinear(HIDDEN), nn.LazyLinear(WIDTH))
     model(torch.rand(1, WIDTH))
@@ -212,18 +219,20 @@ def test_each_op_has_its_phase_and_its_layer():
 
 
 @pytest.mark.parametrize(
-    ("program", "steps", "optimizer_steps", "optimizers"),
+    ("program", "steps", "rounds", "optimizers"),
     [
         (plain_training, 3, 3, ["AdamW"]),
         (accumulating, 6, 2, ["SGD"]),
         (two_models, 4, 4, ["Adam"]),
+        (with_closures, 3, 3, ["SGD"]),
+        (evaluation_is_the_peak, 3 + 8, 4, ["SGD"]),
     ],
 )
-def test_steps_are_found_by_the_optimizers(program, steps, optimizer_steps, optimizers):
+def test_steps_are_found_by_the_optimizers(program, steps, rounds, optimizers):
     recording = recorded(program)
     assert count_of("step", recording) == steps
-    # What comes before the first step is a round of its own.
-    assert recording.trace.rounds() == 1 + optimizer_steps
+    # What comes before the first step is one more round.
+    assert recording.trace.rounds() == 1 + rounds
     assert recording.optimizers == optimizers
 
 
@@ -288,9 +297,13 @@ def test_a_model_and_an_optimizer_from_before_the_block_are_unchanged(fails):
     optimizer = torch.optim.Adam(model.parameters())
     train(model, optimizer, steps=1)
     untouched, its_optimizer = copy.deepcopy((model, optimizer))
+    for each in (model, untouched):
+        each[1].bias.grad = torch.ones(WIDTH)
     with pytest.raises(KeyboardInterrupt) if fails else torch.enable_grad(), tracer.capture(T4):
+        optimizer.zero_grad()
+        torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1)
+        model.eval()[0][0] = nn.Linear(WIDTH, HIDDEN)
         train(model, optimizer, device="cuda")
-        model.eval().bfloat16()
         if fails:
             raise KeyboardInterrupt
     for pair in ((model, optimizer), (untouched, its_optimizer)):
@@ -301,9 +314,42 @@ def test_a_model_and_an_optimizer_from_before_the_block_are_unchanged(fails):
 
 def test_a_tensor_from_before_the_block_keeps_its_values():
     weight = nn.Parameter(torch.ones(4))
-    with pytest.raises(RuntimeError, match="incompatible tensor type"), tracer.capture(CPU):
+    with pytest.raises(nbsize.TraceError, match="real tensors"), tracer.capture(CPU):
         weight.data = weight.data.mul_(2) + 1
     assert weight.tolist() == [1] * 4
+
+
+def test_casting_a_model_from_before_the_block_is_refused():
+    model = nn.BatchNorm1d(4)
+    with pytest.raises(nbsize.TraceError, match="Cast it before sizing"), tracer.capture(CPU):
+        model.double()
+    assert {type(item) for item in model.state_dict().values()} == {torch.Tensor}
+
+
+def test_a_model_from_before_the_block_keeps_no_phantom_even_if_it_is_never_called():
+    model = nn.Linear(4, 4)
+    expected = model(torch.ones(4))
+    with tracer.capture(CPU):
+        nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        model.load_state_dict(nn.Linear(4, 4).state_dict(), assign=True)
+    assert torch.equal(model(torch.ones(4)), expected)
+
+
+def test_memory_from_before_the_block_counts_without_being_read(tmp_path):
+    trained, frozen = nn.Linear(256, 256, bias=False), nn.Linear(256, 512, bias=False)
+    trained.weight.grad = torch.ones(256, 256)
+    torch.save(torch.ones(2**18), tmp_path / "loaded.pt")
+    with tracer.capture(T4) as recording:
+        _held = frozen.cuda(), torch.load(tmp_path / "loaded.pt")
+        trained(torch.rand(256, device="cuda"))
+    assert peak(recording) == 4 * (2 * 256 * 256 + 256 * 512 + 2**18 + 2 * 256)
+
+
+def test_a_model_from_an_earlier_capture_is_refused():
+    with tracer.capture(CPU):
+        model = mlp()
+    with pytest.raises(nbsize.TraceError, match="earlier capture"), tracer.capture(CPU):
+        model(torch.rand(WIDTH))
 
 
 def test_the_process_and_its_files_are_unchanged(tmp_path):
@@ -313,6 +359,8 @@ def test_the_process_and_its_files_are_unchanged(tmp_path):
     with tracer.capture(CPU):
         torch.manual_seed(5), random.seed(5), random.random()
         torch.set_default_dtype(torch.float64), torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
+        torch.backends.mkldnn.enabled = True
         log.write_text("overwritten")
         torch.save(mlp().state_dict(), tmp_path / "model.pt")
         read_back = log.read_text()
@@ -322,7 +370,8 @@ def test_the_process_and_its_files_are_unchanged(tmp_path):
     assert random.getstate() == random_states[1]
     assert (torch.get_default_dtype(), torch.is_grad_enabled()) == (torch.float32, True)
     assert (nn.Module.__call__, nn.Module.to) == (call, to)
-    assert type(torch.rand(1)) is torch.Tensor
+    assert (type(torch.rand(1)), torch.rand(1).device.type) == (torch.Tensor, "cpu")
+    assert not torch.backends.mkldnn.enabled
 
 
 def test_code_that_fails_raises_its_own_error_and_leaves_what_was_recorded():

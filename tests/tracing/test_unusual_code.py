@@ -148,3 +148,13 @@ def test_an_optimizer_factory_that_names_the_model_steps_the_twin():
     with untouched(MODEL):
         frame = nbsize.frame(MODEL, X, optimizer=lambda parameters: make_optimizer())
     assert frame["optimizer_bytes"].sum() == 2 * 144 + 2 * 4
+
+
+def test_what_a_trace_replaces_in_torch_still_acts_as_the_original():
+    def step(model):
+        assert isinstance(torch.Generator, type)
+        scratch = torch.frombuffer(bytearray(8), dtype=torch.float32)
+        scratch.data = torch.zeros(2)
+        return model(torch.rand(3, 4, generator=torch.Generator())).sum()
+
+    assert nbsize.frame(nn.Linear(4, 2), step=step)["output_shape"][0] == "(3, 2)"

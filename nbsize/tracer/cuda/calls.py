@@ -182,6 +182,10 @@ class CudaCalls(TorchFunctionMode):
         place: Place | None,
         convert: Callable[[Tensor], Tensor] = lambda same: same,
     ) -> Tensor:
+        if place == "device" and self._spaces.has_host and not isinstance(tensor, Phantom):
+            # A real tensor stays as it is, but from now on it takes memory on the device.
+            for record in self._recorder.records_of(tensor):
+                self._recorder.note_read(record)
         origin = _residence_of(tensor)
         can_move = place is not None and self._spaces.has_host and isinstance(tensor, Phantom)
         if not can_move or (origin is not None) == (place == "host"):
