@@ -113,9 +113,10 @@ class Discovery:
         return module
 
     def _has_new_weights(self, model: nn.Module) -> bool:
-        return any(
-            _own_tensors(item) for item in nn.Module.modules(model) if item not in self._names
-        )
+        unknown = (item for item in nn.Module.modules(model) if item not in self._names)
+        weights = [tensor for module in unknown for tensor in _own_tensors(module)]
+        # Under `torch.func` a module holds wrappers, which do not tell their memory.
+        return bool(weights) and not any(map(torch_internals.is_batched, weights))
 
     def _add(self, model: nn.Module) -> None:
         """Name the layers of ``model`` that are new, and record their weights."""

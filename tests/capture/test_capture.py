@@ -140,6 +140,12 @@ def with_closures():
         optimizer.step(lambda: model(torch.rand(BATCH, WIDTH)).sum().backward())
 
 
+def function_transforms():
+    model, batch = mlp(), torch.rand(BATCH, WIDTH)
+    loss = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, batch).sum())
+    loss({name: weight.detach() for name, weight in model.named_parameters()})
+
+
 def lazy_layers():
     model = nn.Sequential(nn.LazyLinear(HIDDEN), nn.LazyLinear(WIDTH))
     model(torch.rand(1, WIDTH))
@@ -151,6 +157,7 @@ def lazy_layers():
     [
         *(plain_training, one_step, accumulating, two_models, evaluation_is_the_peak),
         *(setup_is_the_peak, deleted_model, recomputing, without_modules, lazy_layers),
+        function_transforms,
     ],
 )
 def test_the_peak_is_that_of_the_real_allocator(program):
