@@ -14,9 +14,9 @@ from nbsize.readers.checkpoint import inert_pickle
 from nbsize.readers.checkpoint.file_contents import (
     FileContents,
     FileEntry,
+    check_length,
     is_size,
     require_shards,
-    truncated,
     unreadable,
 )
 from nbsize.readers.checkpoint.inert_pickle import as_dict, name_of
@@ -71,8 +71,7 @@ def read_distributed(path: Path) -> FileContents:
             _gather(file, inert_pickle.load(stream).state, items, lengths)
     data_files = require_shards(path, path.parent, lengths)
     for file, needed in zip(data_files, lengths.values(), strict=True):
-        if (size := file.stat().st_size) < needed:
-            raise truncated(file, size, needed)
+        check_length(file, file.stat().st_size, needed)
     if all(item.entry is None for item in items.values()):
         raise unreadable(path, "it lists no tensors, only objects that were pickled whole.")
     for key, item in items.items():

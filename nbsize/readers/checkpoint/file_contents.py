@@ -85,22 +85,22 @@ def unreadable(path: Path | str, cause: str) -> ValueError:
     return ValueError(f"Cannot read {path}: {cause}")
 
 
-def truncated(path: Path, size: int, needed: int) -> ValueError:
-    return unreadable(path, f"it is truncated, at {size:,} bytes of at least {needed:,}.")
+def check_length(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise unreadable(path, f"it is truncated, at {size:,} bytes of at least {needed:,}.")
 
 
-def oversized(path: Path | str, count: int, what: str, most: int) -> ValueError:
-    return unreadable(
-        path, f"it is oversized or damaged: it has {count:,} {what}, and the limit is {most:,}."
-    )
+def check_count(path: Path | str, count: int, what: str, most: int) -> None:
+    if count > most:
+        cause = f"it has {count:,} {what}, and the limit is {most:,}."
+        raise unreadable(path, f"it is oversized or damaged: {cause}")
 
 
 def check_names(path: Path, names: Collection[str]) -> None:
     """Refuses too many or too long names, before any work is done for each tensor."""
-    if len(names) > MAX_TENSORS:
-        raise oversized(path, len(names), "tensors", MAX_TENSORS)
-    if (longest := max(map(len, names), default=0)) > MAX_NAME_LENGTH:
-        raise oversized(path, longest, "characters in one tensor's name", MAX_NAME_LENGTH)
+    check_count(path, len(names), "tensors", MAX_TENSORS)
+    longest = max(map(len, names), default=0)
+    check_count(path, longest, "characters in one tensor's name", MAX_NAME_LENGTH)
 
 
 def is_size(value: object) -> bool:
@@ -129,22 +129,21 @@ def read_json(path: Path, kind: type, name: str = "", largest: int = MAX_HEADER_
         )
     if (size := path.stat().st_size) > largest:
         raise unreadable(known_as, f"it is oversized for a config or an index, at {size:,} bytes.")
-    data = path.read_bytes()
-    check_json(known_as, data)
-    try:
-        # From bytes, json recognises UTF-16 and byte order marks.
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise unreadable(known_as, f"its JSON is truncated or damaged ({error}).") from None
+    content = parse_json(known_as, path.read_bytes(), "its JSON is truncated or damaged")
     if not isinstance(content, kind):
         raise unreadable(known_as, f"its JSON is not a {kind.__name__}.")
     return content
 
 
-def check_json(path: Path | str, data: bytes) -> None:
+def parse_json(path: Path | str, data: bytes, if_damaged: str) -> Any:
     """Three bytes of JSON can become seventy in memory, so its values are counted beforehand."""
-    if (values := sum(map(data.count, (b",", b"[", b"{")))) > MAX_HEADER_VALUES:
-        raise oversized(path, values, "values in its JSON", MAX_HEADER_VALUES)
+    values = sum(map(data.count, (b",", b"[", b"{")))
+    check_count(path, values, "values in its JSON", MAX_HEADER_VALUES)
+    try:
+        # From bytes, json recognises UTF-16 and byte order marks.
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise unreadable(path, f"{if_damaged} ({error}).") from None
 
 
 def shard_names(shard: Path, first: int) -> list[str]:
@@ -152,8 +151,7 @@ def shard_names(shard: Path, first: int) -> list[str]:
     name = SHARD_NAME.fullmatch(shard.name)
     assert name is not None
     width, count = len(name["number"]), int(name["count"])
-    if count > MAX_SHARDS:
-        raise oversized(shard, count, "shards", MAX_SHARDS)
+    check_count(shard, count, "shards", MAX_SHARDS)
     return [f"{name['stem']}{n:0{width}}{name['rest']}" for n in range(first, count + 1)]
 
 
@@ -174,8 +172,7 @@ def require_shards(whole: Path, folder: Path, names: Iterable[str]) -> list[Path
 
 
 def joined_shards(whole: Path, parts: Mapping[Path, FileContents]) -> FileContents:
-    if (count := sum(len(part.weights) for part in parts.values())) > MAX_TENSORS:
-        raise oversized(whole, count, "tensors", MAX_TENSORS)
+    check_count(whole, sum(len(part.weights) for part in parts.values()), "tensors", MAX_TENSORS)
     contents = FileContents()
     homes: dict[str, Path] = {}
     for shard, part in parts.items():

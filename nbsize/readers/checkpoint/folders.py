@@ -10,9 +10,9 @@ from nbsize.readers.checkpoint.distributed import DATA_SUFFIX
 from nbsize.readers.checkpoint.file_contents import (
     SHARD_NAME,
     FileContents,
+    check_count,
     check_names,
     joined_shards,
-    oversized,
     read_json,
     require_shards,
     shard_names,
@@ -156,8 +156,7 @@ def _weight_map(path: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict):
         raise unreadable(path, "it is JSON without a weight_map. Pass the model's folder instead.")
     check_names(path, weight_map)
-    if (count := len(set(map(str, weight_map.values())))) > MAX_SHARDS:
-        raise oversized(path, count, "shards", MAX_SHARDS)
+    check_count(path, len(set(map(str, weight_map.values()))), "shards", MAX_SHARDS)
     for key, shard in weight_map.items():
         if not isinstance(shard, str) or not shard:
             raise unreadable(path, f"its weight_map gives no file name for {key!r}.")

@@ -15,12 +15,12 @@ from nbsize.readers.checkpoint.file_contents import (
     SHARD_NAME,
     FileContents,
     FileEntry,
+    check_count,
+    check_length,
     is_shape,
     joined_shards,
-    oversized,
     require_shards,
     shard_names,
-    truncated,
     unreadable,
 )
 from nbsize.readers.sharing import whole_claim
@@ -136,8 +136,7 @@ def _read_part(path: Path) -> tuple[FileContents, dict[str, int]]:
     for tensor, end in zip(tensors, [*following, header.size - data_start], strict=False):
         room = end - tensor.offset
         entry = _entry(path, tensor, room)
-        if (needed := data_start + tensor.offset + entry.nbytes) > header.size:
-            raise truncated(path, header.size, needed)
+        check_length(path, header.size, data_start + tensor.offset + entry.nbytes)
         if entry.nbytes > room:
             raise _damaged(path, "two tensors overlap")
         if tensor is not tensors[-1] and room >= entry.nbytes + alignment:
@@ -242,8 +241,7 @@ class _Header:
 
     def _add(self, count: int, what: str, most: int) -> None:
         self._counts[what] += count
-        if self._counts[what] > most:
-            raise oversized(self._path, self._counts[what], what, most)
+        check_count(self._path, self._counts[what], what, most)
 
     def _name(self) -> str:
         length = self._number(8)
@@ -265,5 +263,4 @@ class _Header:
         self.position = self._file.seek(self.position + count)
 
     def _require(self, count: int) -> None:
-        if self.position + count > self.size:
-            raise truncated(self._path, self.size, self.position + count)
+        check_length(self._path, self.size, self.position + count)

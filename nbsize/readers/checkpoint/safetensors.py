@@ -4,7 +4,6 @@ The safetensors package would map the whole file, and its errors do not tell a t
 from a damaged header.
 """
 
-import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 from nbsize.readers.checkpoint.file_contents import (
     FileContents,
     FileEntry,
-    check_json,
+    check_length,
     check_names,
     is_shape,
     is_size,
-    truncated,
+    parse_json,
     unreadable,
 )
 from nbsize.readers.checkpoint.sections import separate_optimizer
@@ -71,14 +70,9 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
                 f"its header is oversized, at {length:,} bytes. "
                 f"safetensors allows {MAX_HEADER_BYTES:,}.",
             )
-        if size < _LENGTH_BYTES + length:
-            raise truncated(path, size, _LENGTH_BYTES + length)
+        check_length(path, size, _LENGTH_BYTES + length)
         data = file.read(length)
-    check_json(path, data)
-    try:
-        return json.loads(data), _LENGTH_BYTES + length
-    except (ValueError, RecursionError) as error:
-        raise unreadable(path, f"its safetensors header is damaged ({error}).") from None
+    return parse_json(path, data, "its safetensors header is damaged"), _LENGTH_BYTES + length
 
 
 def _entry(path: Path, key: str, fields: Any) -> FileEntry:
@@ -105,8 +99,7 @@ def _check_extent(path: Path, data_start: int, spans: list[list[int]]) -> None:
             raise unreadable(path, "its header is damaged: some bytes belong to no tensor.")
         reached = end
     size = path.stat().st_size
-    if size < data_start + reached:
-        raise truncated(path, size, data_start + reached)
+    check_length(path, size, data_start + reached)
     if extra := size - data_start - reached:
         raise unreadable(path, f"it is damaged: {extra:,} bytes follow its last tensor.")
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nbsize.readers.checkpoint import inert_pickle
-from nbsize.readers.checkpoint.file_contents import FileContents, truncated, unreadable
+from nbsize.readers.checkpoint.file_contents import FileContents, check_length, unreadable
 from nbsize.readers.checkpoint.pickled_tensors import TensorReader
 from nbsize.readers.checkpoint.sections import PickledModule, split
 from nbsize.readers.checkpoint.unread_formats import format_by_name, not_read
@@ -55,8 +55,7 @@ def read_legacy(path: Path) -> FileContents:
         contents = split(inert_pickle.load(file), reader)
         storage_count = len(inert_pickle.load(file))
         needed = file.tell() + storage_count * _LEGACY_LENGTH_BYTES + sum(reader.storages.values())
-    if (size := path.stat().st_size) < needed:
-        raise truncated(path, size, needed)
+    check_length(path, path.stat().st_size, needed)
     return contents
 
 
