@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from nbsize.readers.checkpoint.file_contents import FileContents, FileEntry, OptimizerState
@@ -31,6 +31,9 @@ _TORCH_AO_PACKS = ("_packed_params", "_all_weight_values")
 
 #: A layer's name, split at the dots. The root's is empty.
 Words = tuple[str, ...]
+#: A layer's children, by the last word of their names.
+_Tree = dict[str, "_Tree"]
+_Owners = list[tuple[OptimizerState, TensorRecord]]
 
 
 @dataclass(slots=True)
@@ -44,7 +47,7 @@ class _ModelTensor:
 
 def build_inventory(contents: FileContents) -> Inventory:
     entries = _by_layer(contents.weights)
-    layers = {path: _layer(path) for path in _tree_order(entries, contents.ordered)}
+    layers = {path: _layer(path) for path in _in_order(_tree(entries), (), contents.ordered)}
     tensors = {path: _read_layer(layer, entries[path]) for path, layer in layers.items()}
     weights = [tensor for of_layer in tensors.values() for tensor in of_layer]
     states = [
@@ -61,10 +64,10 @@ def build_inventory(contents: FileContents) -> Inventory:
 
     inventory = Inventory(list(layers.values()), list(contents.assumptions))
     _add_notes(inventory, weights)
-    state_records = {id(entry): record for record, entry in states}
-    all_have_owners = _move_states_to_owners(contents.optimizer, state_records, weights)
-    if not all_have_owners:
+    owners = _owners(contents.optimizer, weights)
+    if len(owners) < len(contents.optimizer):
         inventory.assumptions.append(OWNER_UNKNOWN)
+    _move_states(owners, {id(entry): record for record, entry in states})
     by_name = {layer.name: layer for layer in inventory.layers}
     for record, _ in stored:
         by_name[record.layer].tensors.append(record)
@@ -121,30 +124,25 @@ def _layer_depth(words: list[str], keys: Container[str]) -> int:
     return min(len(words) - 1, MAX_NESTING)
 
 
-def _tree_order(paths: dict[Words, dict[str, FileEntry]], ordered: bool) -> list[Words]:
-    """Each layer before its subtree. Siblings keep the file's order, if it has one."""
-    _check_layer_count(paths)
-    first_seen: dict[Words, int] = {(): 0}
-    in_order = list(paths)
-    if not ordered:
-        in_order.sort(key=lambda path: [_natural(word) for word in path])
-    for path in in_order:
-        for depth in range(1, len(path) + 1):
-            first_seen.setdefault(path[:depth], len(first_seen))
-    return sorted(
-        first_seen, key=lambda path: [first_seen[path[: n + 1]] for n in range(len(path))]
-    )
-
-
-def _check_layer_count(paths: Iterable[Words]) -> None:
+def _tree(paths: Iterable[Words]) -> _Tree:
     """A deep key implies a layer for each of its words."""
-    numbers: dict[tuple[int, str], int] = {}
+    root: _Tree = {}
+    layers = 0
     for path in paths:
-        parent = -1
+        children = root
         for word in path:
-            parent = numbers.setdefault((parent, word), len(numbers))
-        if len(numbers) > MAX_LAYERS:
+            layers += word not in children
+            children = children.setdefault(word, {})
+        if layers > MAX_LAYERS:
             raise ValueError(f"The checkpoint's keys name more than {MAX_LAYERS:,} layers.")
+    return root
+
+
+def _in_order(children: _Tree, path: Words, ordered: bool) -> Iterator[Words]:
+    """Each layer before its subtree. Siblings keep the file's order, if it has one."""
+    yield path
+    for word in children if ordered else sorted(children, key=_natural):
+        yield from _in_order(children[word], (*path, word), ordered)
 
 
 def _natural(word: str) -> list[str | tuple[int, str]]:
@@ -205,37 +203,24 @@ def _owned_bytes(tensors: list[_ModelTensor]) -> int:
     return sum(tensor.record.nbytes or 0 for tensor in tensors)
 
 
-def _move_states_to_owners(
-    states: list[OptimizerState], records: dict[int, TensorRecord], weights: list[_ModelTensor]
-) -> bool:
-    """Move optimizer state from the root to its parameter's layer. True if all of it has one.
-
-    ``records`` has the record of each of the states' entries, by the entry's ``id``.
-    """
-    parameters = {
-        tensor.entry.key: tensor.record for tensor in weights if tensor.meaning.is_parameter
-    }
-    all_have_owners = True
-    for state, owner in _match_owners(states, parameters):
-        if owner is None:
-            all_have_owners = False
-            continue
+def _move_states(owners: _Owners, records: dict[int, TensorRecord]) -> None:
+    """From the root to their parameters' layers. ``records`` is by the ``id`` of each entry."""
+    for state, owner in owners:
         for entry in state.entries:
             record = records[id(entry)]
             record.layer = owner.layer
             record.name = owner.name + record.name.removeprefix(state.prefix or "")
-    return all_have_owners
 
 
-def _match_owners(
-    states: list[OptimizerState], parameters: Mapping[str, TensorRecord]
-) -> Iterator[tuple[OptimizerState, TensorRecord | None]]:
-    """Finds the parameter that each optimizer state belongs to, or None.
+def _owners(states: list[OptimizerState], weights: list[_ModelTensor]) -> _Owners:
+    """The optimizer states whose parameter can be found, each with that parameter.
 
     A file usually numbers the states in the optimizer's own order, so unless it has names they are
     matched by shape. If a shape has as many states as parameters, and the states have one size,
     their order makes no difference to any figure.
     """
+    owners: _Owners = []
+    parameters = {item.entry.key: item.record for item in weights if item.meaning.is_parameter}
     unclaimed = {key: item for key, item in parameters.items() if item.shared_with is None}
     by_shape: dict[Shape, list[OptimizerState]] = defaultdict(list)
     for state in states:
@@ -245,17 +230,14 @@ def _match_owners(
             shapes.discard(())
         if state.parameter is not None and state.parameter in parameters:
             unclaimed.pop(state.parameter, None)
-            yield state, parameters[state.parameter]
+            owners.append((state, parameters[state.parameter]))
         elif state.prefix is not None and len(shapes) == 1:
             by_shape[shapes.pop()].append(state)
-        else:
-            yield state, None
     candidates = defaultdict(list)
     for parameter in unclaimed.values():
         candidates[parameter.shape].append(parameter)
     for shape, group in by_shape.items():
         sizes = {sum(entry.nbytes for entry in state.entries) for state in group}
         if len(group) == len(candidates[shape]) and len(sizes) == 1:
-            yield from zip(group, candidates[shape], strict=True)
-        else:
-            yield from ((state, None) for state in group)
+            owners += zip(group, candidates[shape], strict=True)
+    return owners
