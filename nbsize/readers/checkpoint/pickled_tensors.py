@@ -33,6 +33,7 @@ _WRAPPERS = (
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
     "_rebuild_device_tensor_from_cpu_tensor",
+    "_rebuild_nested_tensor",
 )
 _DENSE = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
 #: Their shapes count weights, not bytes.
@@ -115,8 +116,8 @@ class TensorReader:
                 entries.append(_array_entry(key or "array", item, self._file))
                 continue
             dtype, space, device, nbytes = self._storage(key, item)
-            shape, claim = (nbytes // itemsize(dtype),), whole_claim(space, nbytes)
-            entries.append(FileEntry(key or "storage", shape, dtype, claim, device))
+            shape = (nbytes // itemsize(dtype),)
+            entries.append(whole_entry(key or "storage", shape, dtype, space, device))
         return entries
 
     def _tensor(self, key: str, function: str, args: tuple[Any, ...]) -> list[FileEntry]:
@@ -148,8 +149,6 @@ class TensorReader:
                 names = ["compressed_indices", *names]
             parts = self.entries(dict(zip(names, fields, strict=False)), "")
             return _as_parts(key, parts, shape_of(fields[len(names)]), main=parts[-1])
-        if function == "_rebuild_nested_tensor":
-            return self.entries(args[0], key)
         if function == "_rebuild_meta_tensor_no_storage":
             dtype, shape = name_of(args[0]), shape_of(args[1])
             return [whole_entry(key, shape, dtype, (self._file, id(args)), "meta")]
@@ -238,9 +237,7 @@ def _array_entry(key: str, array: object, file: object) -> FileEntry:
     layout = _array_layout(array)
     if layout is None or not is_shape(layout[0]):
         raise ValueError(f"{key!r} is not an array of numbers")
-    shape, dtype = tuple(layout[0]), np.dtype(layout[1])
-    claim = whole_claim((file, id(array)), math.prod(shape) * dtype.itemsize)
-    return FileEntry(key, shape, dtype.name, claim, "cpu")
+    return whole_entry(key, tuple(layout[0]), np.dtype(layout[1]).name, (file, id(array)), "cpu")
 
 
 def _array_layout(value: object) -> tuple[Any, str] | None:

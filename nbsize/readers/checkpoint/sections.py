@@ -113,8 +113,7 @@ def _is_optimizer_key(name: object) -> bool:
 
 
 def _add_weights(value: object, key: str, reader: TensorReader, contents: FileContents) -> None:
-    modules = (module for _, module in walk(value, key, _is_module))
-    if (module := next(modules, None)) is not None:
+    for _, module in walk(value, key, _is_module):
         raise PickledModule(name_of(module))
     contents.weights += reader.entries(value, key)
 

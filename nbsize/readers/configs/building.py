@@ -44,12 +44,8 @@ def is_description(value: object) -> bool:
     return isinstance(value, str | os.PathLike) or _is_config_object(value)
 
 
+@counting_layers()
 def build(description: Any) -> Built | Components:
-    with counting_layers():
-        return _build(description)
-
-
-def _build(description: Any) -> Built | Components:
     if _is_config_object(description):
         origin = f"a {type(description).__name__}"
         check_config(vars(description), origin)
@@ -201,10 +197,8 @@ def _parse_adapter(content: Mapping[str, Any], origin: str) -> Any:
     with blaming_the_config(origin):
         config = peft.config_from({key: content[key] for key in content.keys() - _NOT_PASSED_ON})
     if peft.needs_wrapper(config):
-        raise ValueError(
-            f"Cannot build the model of {origin}: {type(config).__name__} works through PEFT's "
-            "wrapper, and not in the model's layers. Size get_peft_model(model, config) instead."
-        )
+        why = f"{type(config).__name__} works through PEFT's wrapper, and not in the model's layers"
+        raise cannot_build(origin, f"{why}. Size get_peft_model(model, config) instead.")
     return config
 
 
@@ -213,20 +207,16 @@ def _base_location(content: Mapping[str, Any], origin: str, beside: Location | N
     if beside is not None and beside.read(MODEL) is not None:
         return beside
     name = content.get("base_model_name_or_path")
+    way_out = "Size the base model, with lora= set to the adapter's config."
     if not isinstance(name, str) or not name:
-        raise ValueError(
-            f"Cannot build the model of {origin}: it names no base model. Size the base model, "
-            "with lora= set to the adapter's config."
-        )
+        raise cannot_build(origin, f"it names no base model. {way_out}")
     # A path in a config from the hub is one on its author's machine.
     is_local = beside is None or beside.repository is None
     if is_local and Path(os.path.expanduser(name)).is_dir():
         return Location(os.path.expanduser(name))
     if not hub.is_name(name):
-        raise FileNotFoundError(
-            f"Cannot build the model of {origin}: its base model, {name}, is neither a folder here "
-            "nor a name on the hub. Size the base model, with lora= set to the adapter's config."
-        )
+        why = f"its base model, {name}, is neither a folder here nor a name on the hub."
+        raise cannot_build(origin, f"{why} {way_out}", FileNotFoundError)
     revision = content.get("revision")
     return Location("", hub.Repository(name, revision if isinstance(revision, str) else None))
 

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,12 +57,8 @@ class Location:
         if self.failure:
             raise self.failure
         lacks = f"no {' or '.join(reversed(files))}"
-        why = (
-            f"the hub has no such model, or it has {lacks}"
-            if self.repository
-            else f"it has {lacks}"
-        )
-        raise FileNotFoundError(f"Cannot read {self.name()}: {why}.")
+        why = "the hub has no such model, or it has" if self.repository else "it has"
+        raise FileNotFoundError(f"Cannot read {self.name()}: {why} {lacks}.")
 
     @property
     def failure(self) -> Exception | None:
@@ -108,10 +105,8 @@ def _local(path: FilePath) -> Path:
 
 
 def _is_config(file: Path) -> bool:
-    if not is_json(head_of(file)):
-        return file.name in CONFIG_NAMES
-    try:
-        keys = read_json(file, dict, largest=_LARGEST_CONFIG).keys()
-    except ValueError:
-        return file.name in CONFIG_NAMES
+    keys: set[str] = set()
+    if is_json(head_of(file)):
+        with suppress(ValueError):
+            keys = set(read_json(file, dict, largest=_LARGEST_CONFIG))
     return "weight_map" not in keys and (file.name in CONFIG_NAMES or bool(CONFIG_KEYS & keys))
