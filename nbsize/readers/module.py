@@ -15,6 +15,7 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.tensors import (
     container_items,
     dtype_name,
+    logical_bytes,
     main_part,
     named_tensors,
     stored_parts,
@@ -34,9 +35,6 @@ LAZY_REASON = "Lazy layers have no size before their first call. Pass an example
 _PRECEDENCE: dict[Role, int] = {"parameter": 0, "buffer": 1, "gradient": 2, "attribute": 3}
 
 _MAY_HOLD_TENSORS = (torch.Tensor, list, tuple, dict, UserDict)
-
-#: Name, shape, dtype, device, memory, and whether it is the part that holds the values.
-_Part = tuple[str, Shape | None, str, str, Claim | None, bool]
 
 
 @dataclass(slots=True)
@@ -119,10 +117,9 @@ def _read_layer(
     entries = _entries(module)
     if scripted:
         entries += [_Entry(name, "parameter", item) for name, item in _frozen_weights(module)]
-    registered: dict[str, Any] = {}
-    for entry in entries:
-        if entry.role in ("parameter", "buffer"):
-            registered[entry.name] = entry.tensor
+    registered: dict[str, Any] = {
+        entry.name: entry.tensor for entry in entries if entry.role in ("parameter", "buffer")
+    }
     if entries:
         layer.weight_shape = _shape_of("weight", entries)
         layer.bias_shape = _shape_of("bias", entries)
@@ -181,45 +178,33 @@ def _record(
 ) -> list[TensorRecord]:
     """Add a record for each stored part. The first one returned has the values, and ``params``."""
     tensor = entry.tensor
+    parts: list[tuple[str, Any]] = [(entry.name, tensor)]
+    if isinstance(tensor, torch.Tensor) and not is_lazy(tensor):
+        parts = stored_parts(tensor, entry.name)
+    main = main_part(parts)[0]
     records: list[TensorRecord] = []
-    trainable = params if getattr(tensor, "requires_grad", False) else 0
-    for name, shape, dtype, device, claim, is_main in _parts(entry.name, tensor):
+    for name, part in parts:
+        shape = None if is_lazy(part) else tuple(part.shape)
+        dtype, device = dtype_name(part.dtype), str(part.device)
         record = TensorRecord(layer.name, name, entry.role, shape, dtype, device, None)
-        if is_main:
-            record.params, record.trainable_params = params, trainable
-        records.insert(0 if is_main else len(records), record)
+        if name == main:
+            record.params = params
+            record.trainable_params = params if getattr(tensor, "requires_grad", False) else 0
+        records.insert(0 if name == main else len(records), record)
         layer.tensors.append(record)
-        if claim is not None:
+        if claim := _claim(part):
             held.append(_Claimed(record, claim, entry.is_internal))
     return records
 
 
-def _parts(name: str, tensor: torch.Tensor | Opaque) -> list[_Part]:
+def _claim(tensor: torch.Tensor | Opaque) -> Claim | None:
+    """None if its size is unknown."""
     if isinstance(tensor, Opaque):
-        size = tensor.nbytes
-        claim = None if size is None else whole_claim(tensor.identity, size)
-        return [(name, tensor.shape, tensor.dtype, tensor.device, claim, True)]
+        return None if tensor.nbytes is None else whole_claim(tensor.identity, tensor.nbytes)
     if is_lazy(tensor):
-        return [(name, None, dtype_name(tensor.dtype), str(tensor.device), None, True)]
-    parts = stored_parts(tensor, name)
-    main = main_part(parts)[0]
-    return [
-        (
-            key,
-            tuple(part.shape),
-            dtype_name(part.dtype),
-            str(part.device),
-            _claim(part),
-            key == main,
-        )
-        for key, part in parts
-    ]
-
-
-def _claim(tensor: torch.Tensor) -> Claim:
-    itemsize = tensor.element_size()
+        return None
     if tensor.layout != torch.strided:
-        return Claim(id(tensor), 0, tensor.numel() * itemsize, 0, (tensor.numel(),), (1,), itemsize)
+        return whole_claim(id(tensor), logical_bytes(tensor))
     storage = tensor.untyped_storage()
     weightless = tensor.is_meta or torch_internals.overrides_dispatch(type(tensor))
     # Real memory goes by address, because two storages can lie over the same bytes.
@@ -227,7 +212,7 @@ def _claim(tensor: torch.Tensor) -> Claim:
     space = identity if weightless else tensor.device
     start = 0 if weightless else storage.data_ptr()
     offset = int(tensor.storage_offset())
-    layout = offset, tensor.shape, tensor.stride(), itemsize
+    layout = offset, tensor.shape, tensor.stride(), tensor.element_size()
     return Claim(space, start, storage.nbytes(), *layout, identity)
 
 

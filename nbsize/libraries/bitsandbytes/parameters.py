@@ -9,7 +9,7 @@ from torch import nn
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.ancestry import descends_from
-from nbsize.introspect.tensors import dtype_name, logical_bytes, named_tensors
+from nbsize.introspect.tensors import logical_bytes, named_tensors
 from nbsize.libraries.quantization.reading import Layer, Opaque, Reading, Weight
 from nbsize.records.errors import LayoutError
 from nbsize.records.inventory import Role, Shape
@@ -173,7 +173,7 @@ def _future_layout(weight: Any) -> tuple[tuple[Shape, torch.dtype], _Tensors]:
 
 
 def _unloaded(shape: Shape, dtype: torch.dtype, identity: Any) -> Opaque:
-    return Opaque(shape, dtype_name(dtype), math.prod(shape) * dtype.itemsize, "meta", identity)
+    return Opaque(shape, dtype, math.prod(shape) * dtype.itemsize, "meta", identity)
 
 
 def _is(value: object, class_name: str) -> bool:

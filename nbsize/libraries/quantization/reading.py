@@ -50,7 +50,7 @@ class Opaque:
     """Stored data that is no tensor: it is inside a C++ object, or not loaded yet."""
 
     shape: Shape
-    dtype: str
+    dtype: torch.dtype | str
     nbytes: int | None
     device: str
     #: Equal for two that are the same memory.

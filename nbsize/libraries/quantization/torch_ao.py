@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.tensors import dtype_name, logical_bytes
+from nbsize.introspect.tensors import logical_bytes
 from nbsize.introspect.torch_internals import Op
 from nbsize.libraries.quantization.reading import Layer, Opaque, Reading, Weight, computed_weight
 from nbsize.records.inventory import Role, named_bits
@@ -182,10 +182,7 @@ def _read_tensor(reading: Reading, name: str, tensor: torch.Tensor, identity: An
     def hold(name: str, role: Role, tensor: torch.Tensor, dtype: torch.dtype, bits: int) -> None:
         nbytes = packed_bytes(tensor.numel(), bits)
         key = identity, name.rpartition(".")[2]
-        reading.hidden[name] = (
-            role,
-            Opaque(tuple(tensor.shape), dtype_name(dtype), nbytes, "cpu", key),
-        )
+        reading.hidden[name] = role, Opaque(tuple(tensor.shape), dtype, nbytes, "cpu", key)
 
     is_bias = not tensor.is_quantized and tensor.dim() == 1
     # The only float weights that are packed are float16 ones, which unpack as float32.
