@@ -59,20 +59,13 @@ def adamw_fused(parameters: Any) -> optim.Optimizer:
     return optim.AdamW(parameters, fused=True)
 
 
-@functools.cache
-def _torchs() -> dict[str, Any]:
-    classes = {
-        name.lower(): cls
-        for name, cls in vars(optim).items()
-        if isinstance(cls, type) and issubclass(cls, optim.Optimizer) and name != "Optimizer"
-    }
-    # The last two are as transformers' `TrainingArguments` spells them.
-    more = {
-        "adamw_fused": adamw_fused,
-        "adamw_torch": optim.AdamW,
-        "adamw_torch_fused": adamw_fused,
-    }
-    return classes | more
+_TORCHS: dict[str, Any] = {
+    name.lower(): cls
+    for name, cls in vars(optim).items()
+    if isinstance(cls, type) and issubclass(cls, optim.Optimizer) and name != "Optimizer"
+}
+# The last two are as transformers' `TrainingArguments` spells them.
+_TORCHS.update(adamw_fused=adamw_fused, adamw_torch=optim.AdamW, adamw_torch_fused=adamw_fused)
 
 
 def named(name: str) -> Any:
@@ -80,14 +73,14 @@ def named(name: str) -> Any:
     key = name.lower()
     if key == "adafactor":
         return ForModel("Adafactor", _adafactor)
-    if key in _torchs():
-        return _torchs()[key]
+    if key in _TORCHS:
+        return _TORCHS[key]
     # These need no transformers, so they do not go through Trainer.
     if key in bitsandbytes.NAMES:
-        cls = bitsandbytes.optimizer_class(key)
-        return ForModel(cls.__name__, functools.partial(_from_bitsandbytes, cls))
+        cls = getattr(require("bitsandbytes.optim", f"optimizer={key!r}"), bitsandbytes.NAMES[key])
+        return ForModel(cls.__name__, functools.partial(bitsandbytes.build_as_trainer, cls))
     if key not in (trainers := _trainer_names()):
-        raise unknown_choice("optimizer", key, sorted({*_torchs(), *bitsandbytes.NAMES, *trainers}))
+        raise unknown_choice("optimizer", key, sorted({*_TORCHS, *bitsandbytes.NAMES, *trainers}))
     factory = _trainer_factory(key)
     return functools.update_wrapper(factory, factory.func, ["__name__"], [])
 
@@ -100,14 +93,6 @@ def _adafactor(model: nn.Module, parameters: list[nn.Parameter], assume: Assume)
     largest = max(parameter.numel() for parameter in parameters)
     assume(TORCHS_ADAFACTOR, _ADAFACTOR_BYTES_PER_ELEMENT * largest)
     return optim.Adafactor(parameters)
-
-
-def _from_bitsandbytes(
-    cls: Any, model: nn.Module, parameters: list[nn.Parameter], assume: Assume
-) -> Any:
-    optimizer = cls(parameters)
-    bitsandbytes.configure_as_trainer(optimizer, model)
-    return optimizer
 
 
 def paged_state(optimizer: optim.Optimizer) -> list[torch.Tensor]:

@@ -83,7 +83,9 @@ def checkpointing_switch(module: nn.Module) -> Callable[[], object] | None:
 
 def prepare_recomputation(module: nn.Module) -> None:
     """Turns the KV cache off, since recomputing a block would append to it a second time."""
-    decoder_cache.switch_off(module)
+    config: Any = vars(module).get("config")
+    if getattr(config, "use_cache", False):
+        config.use_cache = False
 
 
 def results_in(value: Any) -> list[torch.Tensor]:

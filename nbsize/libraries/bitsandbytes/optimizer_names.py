@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, float32, nn
 
 from nbsize.introspect.patching import diverted
-from nbsize.libraries.extras import require
 
 #: The class in ``bitsandbytes.optim``, by name.
 NAMES = {
@@ -36,18 +35,16 @@ PAGED = (
 _SMALLEST_PAGED = 100_000
 
 
-def optimizer_class(name: str) -> Any:
-    return getattr(require("bitsandbytes.optim", f"optimizer={name!r}"), NAMES[name])
-
-
-def configure_as_trainer(optimizer: Any, model: nn.Module) -> None:
+def build_as_trainer(cls: Any, model: nn.Module, parameters: Any, assume: object) -> Any:
     """Trainer keeps the state of embeddings in 32 bits, whatever the optimizer's own width."""
+    optimizer = cls(parameters)
     # The manager is one for the whole process, where it would keep the twin and its overrides.
     optimizer.mng = copy.copy(optimizer.mng)
     optimizer.mng.initialize()
     for module in nn.Module.modules(model):
         if isinstance(module, nn.Embedding):
             optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
+    return optimizer
 
 
 def without_managed_memory() -> AbstractContextManager[None]:

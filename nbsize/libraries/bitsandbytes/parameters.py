@@ -12,7 +12,7 @@ from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.tensors import logical_bytes, named_tensors
 from nbsize.libraries.quantization.reading import Layer, Opaque, Reading, Weight
 from nbsize.records.errors import LayoutError
-from nbsize.records.inventory import Role, Shape
+from nbsize.records.inventory import Shape
 
 NOT_MOVED = (
     "bitsandbytes quantizes a layer when it is moved to a device. Layers that have not been "
@@ -129,23 +129,17 @@ def _read_pending(reading: Reading, name: str, weight: Any) -> None:
     data, layout = _future_layout(weight)
     scales = {f"{name}.{key}": _unloaded(*item, (id(weight), key)) for key, item in layout.items()}
     bits = 8 if _is(weight, "Int8Params") else 4
-    scale_bytes = sum(item.nbytes or 0 for item in scales.values())
-    _add(
-        reading,
-        name,
-        Weight(tuple(weight.shape), bits, scale_bytes),
-        scales if weight.is_meta else {},
-    )
+    packed = Weight(tuple(weight.shape), bits, sum(item.nbytes or 0 for item in scales.values()))
+    _add(reading, name, packed, scales if weight.is_meta else {})
     if weight.is_meta:
         reading.hidden[name] = "parameter", _unloaded(*data, id(weight))
     reading.assumptions.append(NOT_MOVED)
 
 
 def _add(reading: Reading, name: str, weight: Weight, scales: dict[str, Any]) -> None:
-    role: Role = "buffer"
     reading.weights[name] = weight
     reading.state |= scales.keys()
-    reading.hidden |= {key: (role, item) for key, item in scales.items()}
+    reading.hidden |= {key: ("buffer", item) for key, item in scales.items()}
 
 
 def _is_pending(weight: Any) -> bool:

@@ -1,6 +1,5 @@
 """Inputs for diffusers' denoisers and autoencoders: the image, video, sound or latent itself."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -53,11 +52,9 @@ def examples_around(model: nn.Module, sample: InputSpec, batch: int) -> Iterator
     if inner is None or not sample.dtype.is_floating_point or len(sample.shape) < 3:
         return
     inputs = _Conditions(inner, sample).inputs()
-    example = Example((), inputs, batch_size=batch)
-    if added := list(inputs)[1:]:
-        remark = f"Assumed {', '.join(added)}, to go with the input."
-        example = dataclasses.replace(example, remarks=(remark,))
-    yield example
+    added = ", ".join(list(inputs)[1:])
+    remarks = (f"Assumed {added}, to go with the input.",) if added else ()
+    yield Example((), inputs, batch_size=batch, remarks=remarks)
 
 
 def main_input_name(model: nn.Module) -> str:

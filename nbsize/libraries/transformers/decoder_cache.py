@@ -20,13 +20,6 @@ def _is_library_cache(value: object) -> bool:
     )
 
 
-def switch_off(module: object) -> None:
-    """Have a copy of a model keep no cache."""
-    config: Any = vars(module).get("config")
-    if getattr(config, "use_cache", False):
-        config.use_cache = False
-
-
 def is_recurrent(caches: list[Any]) -> bool:
     """Whether they hold only a state, and no keys of earlier tokens."""
     return not any(name.endswith("keys") for name, _ in named_tensors(caches))

@@ -5,7 +5,6 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +113,13 @@ def build_pretrained(
         dtype = getattr(torch, stated) if isinstance(stated, str) else stated or torch.float32
         for part in parts:
             remarks |= _make_plain(part)
-        with _offline_on_meta():
+        with (
+            # A few models fetch a kernel as they are built, and do without it if that fails.
+            hub_kernels.withheld(),
+            # Drop-path rates are read from a `linspace`, which needs values.
+            diverted(torch, "linspace", _with_values),
+            torch.device("meta"),
+        ):
             model = model_class._from_config(config, dtype=dtype)
         _keep_in_float32(model, dtype)
         remarks |= _restore_attention(model, transformers.PreTrainedModel)
@@ -194,18 +199,6 @@ def _restore_attention(model: Any, pretrained: Any) -> Remarks:
     return remarks
 
 
-@contextmanager
-def _offline_on_meta() -> Iterator[None]:
-    with (
-        # A few models fetch a kernel as they are built, and do without it if that fails.
-        hub_kernels.withheld(),
-        # Drop-path rates are read from a `linspace`, which needs values.
-        diverted(torch, "linspace", _with_values),
-        torch.device("meta"),
-    ):
-        yield
-
-
 def _with_values(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{"device": "cpu"} | kwargs)
 
@@ -226,7 +219,7 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def _choose_class(
-    transformers: Any, config: Any, origin: str, task: str | None = None
+    transformers: Any, config: Any, origin: str, task: str | None
 ) -> tuple[Any, Remarks]:
     """``task`` is an adapter's task type, which decides the head that it was trained with."""
     names = config.architectures or []

@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -51,16 +52,14 @@ def split(model: Any, mesh: Any) -> None:
 
 
 def _library() -> Any:
-    try:
+    with suppress(ImportError):
         library = importlib.import_module("transformers.distributed.tensor_parallel")
-    except ImportError:
-        library = None
-    if not hasattr(library, "apply_tensor_parallelism"):
-        raise LayoutError(
-            "This release of transformers does not split models with DTensor. Upgrade it, or pass "
-            "tp_plan=."
-        )
-    return library
+        if hasattr(library, "apply_tensor_parallelism"):
+            return library
+    raise LayoutError(
+        "This release of transformers does not split models with DTensor. Upgrade it, or pass "
+        "tp_plan=."
+    )
 
 
 def _mesh_manager(mesh: Any) -> Any:
