@@ -15,7 +15,6 @@ from typing import Any
 
 from nbsize.hardware.card_names import find_device, size_note
 from nbsize.hardware.device import Hardware
-from nbsize.options import parsers
 from nbsize.records.errors import one_line, unknown_choice
 from nbsize.records.inventory import Shape, is_integer, is_shape
 
@@ -171,7 +170,7 @@ def describe_value(value: Any) -> str:
 def quantize(name: str, value: Any) -> Any:
     """A scheme's name, or a ``BitsAndBytesConfig``."""
     if isinstance(value, str):
-        return parsers.one_of(SCHEMES)(name, value)
+        return one_of(SCHEMES)(name, value)
     from nbsize.introspect.ancestry import descends_from
     from nbsize.libraries.transformers import quantized_loading
 
@@ -199,7 +198,7 @@ def quantize(name: str, value: Any) -> Any:
 def lora(name: str, value: Any) -> Any:
     """A rank, or a copy of a PEFT config."""
     if is_integer(value):
-        return parsers.at_least(1)(name, value)
+        return at_least(1)(name, value)
     from nbsize.introspect.ancestry import descends_from
     from nbsize.libraries import peft
 
