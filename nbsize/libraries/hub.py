@@ -67,18 +67,17 @@ class Repository:
                     download(self.name, file, revision=self.revision, local_files_only=is_offline)
                 )
         except Exception as error:
-            self.failure = self.failure or self._explain(error)
+            self.failure = self.failure or self._explain(client, error)
             return None
 
-    def _explain(self, error: Exception) -> Exception | None:
+    def _explain(self, client: Any, error: Exception) -> Exception | None:
         """None if all that is wrong is that the repository lacks the file."""
-        client = require("huggingface_hub", f"Reading {self.address}")
         errors = require("huggingface_hub.errors", f"Reading {self.address}")
         # The client reports most failures as a miss in its cache, with the real one as the cause.
         is_cache_miss = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_cache_miss else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        kind: type[Exception]
+        kind: type[Exception] = ConnectionError
         if isinstance(cause, errors.HFValidationError):
             kind, why = ValueError, "that is not a valid name for a repository."
         elif isinstance(cause, errors.GatedRepoError):
@@ -95,19 +94,15 @@ class Repository:
             kind = PermissionError
             why = f"the hub refused access (HTTP {status}). Check the name, and {_LOG_IN}."
         elif status == 429:
-            kind = ConnectionError
             why = (
                 f"the hub is limiting your requests (HTTP 429). {_when_to_retry(cause)}, or "
                 f"{_LOG_IN} for a higher limit."
             )
         elif status is not None and status >= 500:
-            kind = ConnectionError
             why = f"the hub is out of service (HTTP {status}). {_when_to_retry(cause)}."
         elif isinstance(cause, errors.OfflineModeIsEnabled) or client.constants.HF_HUB_OFFLINE:
-            kind = ConnectionError
             why = "HF_HUB_OFFLINE is set, and its config is not in the local cache."
         else:
-            kind = ConnectionError
             why = (
                 f"the hub could not be reached ({one_line(cause)}), and its config is not in the "
                 "local cache. If you are offline, pass a config.json."
