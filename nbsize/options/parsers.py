@@ -63,7 +63,7 @@ def input_size(name: str, value: Any) -> dict[int | str, Shape]:
         shapes = dict(value)
     elif isinstance(value, list | tuple) and not is_shape(value):
         shapes = dict(enumerate(value))
-    if not value or not all(map(is_shape, shapes.values())):
+    if not all(map(is_shape, shapes.values())) or not value:
         raise TypeError(
             "input_size must be a shape that includes the batch, such as (32, 3, 224, 224), or "
             f"a list or dict of shapes; got {value!r}."

@@ -246,3 +246,8 @@ def test_a_missing_library(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=f"needs {package}"):
         nbsize.frame(mlp(), **QLORA)
+
+
+def test_a_tensor_as_input_size_is_told_that_a_shape_is_wanted():
+    with pytest.raises(TypeError, match="input_size must be a shape"):
+        nbsize.frame(nn.Linear(3, 3), input_size=torch.ones(2, 3))
