@@ -15,7 +15,10 @@ from nbsize.readers.tree import layer_tree, outermost, repeated_blocks
 from nbsize.run.sizing import Sizing
 from nbsize.steps.loss import is_plain_cross_entropy, language_models_in
 
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.LazyBatchNorm2d
+_BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
 
 
 class Job:

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import nbsize
+from nbsize.advice.job import Job
+from nbsize.options.declared import parse_for_one_pass
+from nbsize.run.session import Session
 from tests.parallel.models import llama, plan_of
 from tests.support import untouched
 
@@ -235,3 +238,11 @@ def test_a_loss_that_cannot_be_chunked_is_named():
 def test_a_card_in_place_of_a_budget_is_pointed_to_device():
     with pytest.raises(ValueError, match='Pass device="T4"'):
         nbsize.advise(blocks(), memory="T4")
+
+
+@pytest.mark.parametrize(("norm", "dims"), [(nn.LazyBatchNorm1d, 1), (nn.LazyBatchNorm3d, 3)])
+def test_a_lazy_batch_norm_beside_an_instance_norm_is_still_a_batch_norm(norm, dims):
+    model = nn.Sequential(getattr(nn, f"InstanceNorm{dims}d")(2, affine=True), norm())
+    session = Session(model)
+    sizing = session.size(parse_for_one_pass({"input_size": (4, 2, *[3] * dims)}))
+    assert Job(session.source, sizing).normalizes_batches
