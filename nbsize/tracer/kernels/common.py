@@ -12,6 +12,7 @@ from nbsize.libraries import quirks, torchvision
 from nbsize.tracer.kernels import linear_algebra, set_operations
 from nbsize.tracer.kernels.rules import InvalidCall, Rules, for_ops
 from nbsize.tracer.kernels.strides import (
+    expanded_points,
     laid_out_as,
     made_contiguous,
     working_format,
@@ -141,9 +142,8 @@ def _resized_from_input(op: Op, tensor: torch.Tensor, *args: Any) -> Any:
     result = op(tensor, *args)
     if op is torch.ops.aten.col2im.default and not _folds_into_its_input_size():
         return result
-    return result.new_empty(max(tensor.numel(), result.numel()))[: result.numel()].view(
-        result.shape
-    )
+    buffer = result.new_empty(max(tensor.numel(), result.numel()))
+    return buffer[: result.numel()].view(result.shape)
 
 
 def _written_into_a_copy(op: Op, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -173,12 +173,6 @@ def _ctc_loss(
     return scores.new_empty(batch), scores.new_empty((batch, steps, positions))
 
 
-def _ctc_loss_backward(
-    op: Op, gradient: torch.Tensor, scores: torch.Tensor, *_: Any
-) -> torch.Tensor:
-    return torch.empty_like(scores, memory_format=torch.contiguous_format)
-
-
 KERNELS: Rules = {
     **for_ops("diagonal_scatter select_scatter slice_scatter", _written_into_a_copy),
     **for_ops(
@@ -194,7 +188,7 @@ KERNELS: Rules = {
     **quirks.KERNELS,
     **linear_algebra.KERNELS,
     "_ctc_loss": _ctc_loss,
-    **for_ops("_ctc_loss_backward _ctc_loss_backward.Tensor", _ctc_loss_backward),
+    **for_ops("_ctc_loss_backward _ctc_loss_backward.Tensor", _loss_gradient),
     **for_ops("mm bmm addmm baddbmm mv addmv", _same_dtypes),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -210,10 +204,10 @@ KERNELS: Rules = {
 
 def _widened_summands(result: torch.Tensor, args: dict[str, Any]) -> int:
     """Integers are summed as int64, as when zero points are multiplied by a weight's row sums."""
-    return 0 if args["self"].is_floating_point() else _converted_input(result, args)
+    return 0 if args["self"].is_floating_point() else converted_input(result, args)
 
 
-def _converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
+def converted_input(result: torch.Tensor, args: dict[str, Any]) -> int:
     return int(args["self"].numel() * result.itemsize) if args["self"].dtype != result.dtype else 0
 
 
@@ -251,7 +245,7 @@ SCRATCH: Rules = {
     # A second table like the one from forward.
     "_ctc_loss_backward.*": lambda result, args: logical_bytes(args["log_alpha"]),
     **for_ops("sum sum.dim_IntList", _widened_summands),
-    **for_ops("cumsum cumprod", _converted_input),
+    **for_ops("cumsum cumprod", converted_input),
     # A mask of the values that count, which is summed as int64.
     "count_nonzero.dim_IntList": lambda result, args: 9 * args["self"].numel() * bool(args["dim"]),
     **for_ops("im2col col2im", _unfolded),
@@ -263,9 +257,10 @@ SCRATCH: Rules = {
     "native_layer_norm_backward": made_contiguous("input", "grad_out"),
     # It marks the rows that are masked out entirely.
     "_safe_softmax": lambda result, args: result.numel(),
-    "_softmax": made_contiguous("self"),
-    "_log_softmax": made_contiguous("self"),
-    "_softmax_backward_data": made_contiguous("grad_output"),
-    "_log_softmax_backward_data": made_contiguous("grad_output"),
+    **for_ops("_softmax _log_softmax", made_contiguous("self")),
+    **for_ops("_softmax_backward_data _log_softmax_backward_data", made_contiguous("grad_output")),
     "embedding_dense_backward": made_contiguous("grad_output"),
+    "nll_loss2d_forward": made_contiguous("self", "target"),
+    "nll_loss2d_backward": made_contiguous("target"),
+    **for_ops("_cdist_forward _cdist_backward", expanded_points),
 }

@@ -40,7 +40,7 @@ def count_flops(op: Op, result: Any, args: Sequence[Any], kwargs: dict[str, Any]
     try:
         if formula := _formula(name):
             named = torch_internals.named_arguments(op, args, kwargs)
-            first = result if isinstance(result, Tensor) else next(iter(tensors_in(result)), None)
+            first = next(iter(tensors_in(result)), None)
             return 0 if first is None else 2 * int(formula(first, named))
         if registered := flop_registry.get(op.overloadpacket):
             return int(registered(*args, **kwargs, out_val=result))
@@ -171,7 +171,7 @@ _LEFT_FACTORS = {
     "quantized::matmul": "qa",
     **product_ops.LEFT_FACTORS,
 }
-#: By name, without an overload or the underscore of an in-place form.
+#: By a pattern for the name, without an overload or the underscore of an in-place form.
 _FORMULAS: dict[str, Formula] = {
     **{name: functools.partial(_product, left) for name, left in _LEFT_FACTORS.items()},
     "aten::addbmm": _summed_products,
@@ -187,9 +187,7 @@ _FORMULAS: dict[str, Formula] = {
     product_ops.EXPERTS_BACKWARD: _experts_backward,
     product_ops.DEFORMABLE_CONVOLUTION: _convolution,
     product_ops.DEFORMABLE_CONVOLUTION_BACKWARD: _deformable_backward,
-}
-#: Ops that come in many variants, such as one for each activation that is fused in.
-_FAMILIES: dict[str, Formula] = {
+    # These ops come in many variants, such as one for each activation that is fused in.
     r"aten::_scaled_dot_product_\w+_backward": _attention_backward,
     r"aten::_scaled_dot_product_\w+": _attention,
     r"quantized::linear(?!_prepack|_unpack)\w*": functools.partial(_product, "X"),
@@ -202,5 +200,4 @@ _FAMILIES: dict[str, Formula] = {
 
 @functools.cache
 def _formula(name: str) -> Formula | None:
-    in_families = (item for pattern, item in _FAMILIES.items() if re.fullmatch(pattern, name))
-    return _FORMULAS.get(name) or next(in_families, None)
+    return next((item for pattern, item in _FORMULAS.items() if re.fullmatch(pattern, name)), None)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.private_api import private_op
-from nbsize.introspect.spare_key import Redispatch
 from nbsize.introspect.tensors import HALF, tensors_in
 from nbsize.tracer.kernels.rules import Rules
 
@@ -72,24 +71,14 @@ def _values_only(
 
 
 _WITHOUT_VECTORS: dict[str, Callable[..., Tensor]] = {
-    "linalg_svdvals": lambda matrices, **driver: private_op("_linalg_svd")(
-        matrices, False, False, **driver
-    )[1],
-    "linalg_eigvalsh": lambda matrices, half="L": private_op("_linalg_eigh")(matrices, half, False)[
-        0
-    ],
-    "linalg_eigvals": lambda matrices: private_op("_linalg_eigvals")(matrices),
+    "linalg_svdvals": lambda a, **driver: private_op("_linalg_svd")(a, False, False, **driver)[1],
+    "linalg_eigvalsh": lambda a, half="L": private_op("_linalg_eigh")(a, half, False)[0],
+    "linalg_eigvals": private_op("_linalg_eigvals"),
 }
 
 
-def _before(
-    rule: Callable[..., Any],
-    own: Callable[..., Any],
-    proceed: Redispatch,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    return rule(functools.partial(own, proceed), *args, **kwargs)
+def _chained(first: Callable[..., Any], then: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda proceed, *args, **kwargs: first(functools.partial(then, proceed), *args, **kwargs)
 
 
 def around(interceptors: Rules) -> Rules:
@@ -98,5 +87,5 @@ def around(interceptors: Rules) -> Rules:
     rules |= {name: functools.partial(_fill_gradient, name) for name in _NODES}
     rules |= {name: functools.partial(_values_only, run) for name, run in _WITHOUT_VECTORS.items()}
     for name in rules.keys() & interceptors.keys():
-        rules[name] = functools.partial(_before, rules[name], interceptors[name])
+        rules[name] = _chained(rules[name], interceptors[name])
     return {**interceptors, **rules}

@@ -77,10 +77,6 @@ def _least_squares(
     )
 
 
-def _one_copy(result: Any, args: dict[str, Any]) -> int:
-    return logical_bytes(matrices_of(args))
-
-
 def _with_vectors(copies: int, nbytes: int) -> ScratchRule:
     """A rule for some copies plus ``nbytes`` for each row, which matter in small matrices."""
 
@@ -168,14 +164,14 @@ def copied_factors(result: Tensor, args: dict[str, Any]) -> int:
 KERNELS: Rules = {"geqrf": _householder_factors, "linalg_lstsq": _least_squares}
 #: By name, for every overload.
 COPIES: dict[str, ScratchRule] = {
-    "_linalg_svd": _one_copy,
+    "_linalg_svd": lambda result, args: logical_bytes(args["A"]),
     # The pivots, as int32. A determinant's sign comes from counting those that moved, as int64.
     **for_ops("linalg_inv_ex linalg_lu", _with_vectors(1, 4 + 1)),
     **for_ops("_linalg_det _linalg_slogdet", _with_vectors(0, 1 + 8 + 4)),
     # The eigenvalues' real and imaginary parts, before they are joined.
     "_linalg_eigvals": _with_vectors(1, 2 * 4),
     **for_ops("linalg_lu_solve linalg_ldl_solve ormqr", _unless_by_columns),
-    "_linalg_eigh": lambda result, args: 0 if args["compute_v"] else _one_copy(result, args),
+    "_linalg_eigh": lambda result, args: 0 if args["compute_v"] else logical_bytes(args["A"]),
     **for_ops("tril triu linalg_cholesky_ex linalg_ldl_factor_ex", _triangle),
     "linalg_eig": _eig,
     "linalg_qr": _qr,

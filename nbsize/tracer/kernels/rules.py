@@ -5,7 +5,7 @@ A key of ``scratch`` or ``bounds`` may also be ``mean.*``, for every overload.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -18,8 +18,6 @@ from nbsize.records.errors import RuleError, one_line
 
 Rule = TypeVar("Rule")
 Rules = Mapping[str, Callable[..., Any]]
-#: ``(op, args, kwargs) -> (result, scratch bytes)`` on meta tensors.
-Sizer = Callable[[Op, Sequence[Any], dict[str, Any]], tuple[Any, int]]
 #: Ops whose kernels call other ops. Many more do, but hold only their results, so are not run.
 _BUILT_OF_OTHERS = frozenset(
     """
@@ -62,21 +60,21 @@ class Bound(NamedTuple):
     rule: Callable[..., int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelRules:
     #: ``rule(op, *args)`` on meta tensors, in place of a meta kernel that is wrong or missing.
-    kernels: Rules = field(default_factory=dict)
+    kernels: Rules
     #: ``rule(result, named arguments)``: bytes that a kernel holds only while it runs.
-    scratch: Rules = field(default_factory=dict)
+    scratch: Rules
     #: For kernels whose working memory a closed library decides.
-    bounds: Mapping[str, Bound] = field(default_factory=dict)
+    bounds: Mapping[str, Bound]
     #: The scratch rule of the elementwise ops that have none of their own.
     elementwise_scratch: Callable[..., int] | None = None
     #: ``rule(tracing, named arguments)``: a fused kernel as the ops it runs inside, to be traced.
     #: It returns ``NotImplemented`` to leave a call to the op itself.
-    expansions: Rules = field(default_factory=dict)
+    expansions: Rules
     #: ``rule(proceed, *args)`` above autograd, where torch chooses between kernels.
-    interceptors: Rules = field(default_factory=dict)
+    interceptors: Rules
     #: A context for the whole pass.
     ambient: Callable[[], AbstractContextManager[Any]] = nullcontext
     #: Given a name such as ``aten::convolution``, the note for any trace that has this op.
@@ -106,7 +104,7 @@ class KernelRules:
         rule = find_rule(self.scratch, name)
         try:
             if rule is None and (kernel := _building_kernel(op)):
-                return _inner_scratch(kernel, self._size, result, args, kwargs)
+                return _inner_scratch(kernel, self, result, args, kwargs)
             if rule is None and torch.Tag.pointwise in op.tags:
                 rule = self.elementwise_scratch
             if rule is None:
@@ -116,10 +114,6 @@ class KernelRules:
             raise
         except Exception as error:
             raise rule_error(name, error) from error
-
-    def _size(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, int]:
-        result = self.run_kernel(op, args, kwargs)
-        return result, self.scratch_bytes(op, result, args, kwargs)
 
 
 def for_ops(names: str, rule: Rule) -> dict[str, Rule]:
@@ -156,10 +150,10 @@ class _SeenEnough(Exception):
 
 
 class _InnerMeter(torch_internals.DispatchMode):
-    def __init__(self, size: Sizer, operands: list[torch.Tensor]) -> None:
+    def __init__(self, rules: KernelRules, operands: list[torch.Tensor]) -> None:
         super().__init__()
         self.peak = 0
-        self._size = size
+        self._rules = rules
         self._op_count = 0
         self._given = _storages(operands)
         self._made: dict[int, torch.UntypedStorage] = {}
@@ -176,7 +170,8 @@ class _InnerMeter(torch_internals.DispatchMode):
             raise _SeenEnough
         made = self._made.items()
         self._made = {key: item for key, item in made if not torch_internals.has_no_tensor(item)}
-        result, scratch = self._size(func, args, kwargs)
+        result = self._rules.run_kernel(func, args, kwargs)
+        scratch = self._rules.scratch_bytes(func, result, args, kwargs)
         self._made |= {k: item for k, item in _storages(result).items() if k not in self._given}
         self.peak = max(self.peak, scratch + sum(item.nbytes() for item in self._made.values()))
         return result
@@ -188,18 +183,14 @@ def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
 
 
 def _inner_scratch(
-    kernel: Callable[..., Any],
-    size: Sizer,
-    result: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    kernel: Callable[..., Any], rules: KernelRules, result: Any, args: Any, kwargs: dict[str, Any]
 ) -> int:
     """A dispatch mode sees ``logsumexp`` as one op, though it subtracts, exponentiates and sums.
 
     So such a kernel is run on meta tensors, and what its ops allocate is followed. The figure then
     suits the installed torch, and takes in the device's own rules for those ops.
     """
-    meter = _InnerMeter(size, tensors_in([args, kwargs]))
+    meter = _InnerMeter(rules, tensors_in([args, kwargs]))
     with kernel_choice.with_dispatch(), meter, suppress(_SeenEnough):
         kernel(*args, **kwargs)
     return max(0, meter.peak - sum(storage.nbytes() for storage in _storages(result).values()))

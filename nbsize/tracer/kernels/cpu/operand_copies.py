@@ -20,7 +20,6 @@ from nbsize.tracer.kernels.rules import Rules, for_ops
 from nbsize.tracer.kernels.strides import (
     ScratchRule,
     copied_bytes,
-    expanded_points,
     first_result,
     in_layout_of,
     laid_out_as,
@@ -149,7 +148,7 @@ def _sum(result: Tensor, args: dict[str, Any]) -> int:
     summands = args["self"]
     if result.dtype in HALF and summed_in_float32(summands, args.get("dim")):
         return _converted_bytes(torch.float32, summands, result)
-    return _converted_bytes(result.dtype, summands)
+    return common.converted_input(result, args)
 
 
 def _mean(result: Tensor, args: dict[str, Any]) -> int:
@@ -158,10 +157,6 @@ def _mean(result: Tensor, args: dict[str, Any]) -> int:
 
 def _norm(result: Tensor, args: dict[str, Any]) -> int:
     return _converted_bytes(args["dtype"] or args["self"].dtype, args["self"])
-
-
-def _as_result(result: Tensor, args: dict[str, Any]) -> int:
-    return _converted_bytes(result.dtype, args["self"])
 
 
 def _joined(result: Tensor, args: dict[str, Any]) -> int:
@@ -240,14 +235,11 @@ SCRATCH: Rules = {
         made_contiguous("self"),
     ),
     **for_ops(
-        "nll_loss_forward nll_loss2d_forward multi_margin_loss", made_contiguous("self", "target")
+        "nll_loss_forward multi_margin_loss multi_margin_loss_backward",
+        made_contiguous("self", "target"),
     ),
-    "multi_margin_loss_backward": made_contiguous("self", "target"),
-    "nll_loss2d_backward": made_contiguous("target"),
     "native_group_norm": _in_one_layout("input"),
     "native_group_norm_backward": in_layout_of("input", "grad_out"),
-    "_cdist_forward": expanded_points,
-    "_cdist_backward": expanded_points,
     **for_ops("masked_scatter masked_scatter_", made_contiguous("source")),
     **for_ops("upsample_nearest2d _upsample_nearest_exact2d", _resized),
     "upsample_bilinear2d": _resized_bilinearly,
@@ -262,7 +254,7 @@ SCRATCH: Rules = {
     **for_ops("sum sum.dim_IntList", _sum),
     "mean.*": _mean,
     "linalg_vector_norm": _norm,
-    **for_ops("nansum prod.* any.* all.*", _as_result),
+    **for_ops("nansum prod.* any.* all.*", common.converted_input),
     **for_ops("cat stack", _joined),
     **for_ops("mse_loss smooth_l1_loss huber_loss", _pointwise_loss),
     "binary_cross_entropy": _averaged_terms,

@@ -4,6 +4,7 @@ Flash follows torch's ``flash_api.cpp``, and the memory-efficient kernel ``atten
 and the headers in ``mem_eff_attention``. cuDNN is closed, and is given flash's backward.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -55,27 +56,18 @@ class Attention:
         return None if kernel == UNFUSED else _FUSED[kernel](call)
 
     def intercept(
-        self,
-        proceed: Redispatch | None,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None = None,
-        dropout: float = 0.0,
-        is_causal: bool = False,
-        *,
-        scale: float | None = None,
-        enable_gqa: bool = False,
+        self, proceed: Redispatch, *args: Any, scale: float | None = None, enable_gqa: bool = False
     ) -> Any:
-        _check(query, key, value)
-        call = AttentionCall(query, key, value, mask, dropout, is_causal, enable_gqa).batched()
+        given = dataclasses.replace(AttentionCall(*args), is_grouped=enable_gqa)
+        _check(*given.operands)
+        call = given.batched()
         kernel = self._choose(call)
         if kernel != UNFUSED:
             output = _FUSED[kernel](call)
-            return output if output.dim() == query.dim() else output.squeeze(0)
-        mask = _additive(mask, query)
+            return output if output.dim() == given.query.dim() else output.squeeze(0)
+        mask = _additive(given)
         return private_op("_scaled_dot_product_attention_math")(
-            query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+            *given.operands, mask, call.dropout, call.is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
 
     def _choose(self, call: AttentionCall) -> SDPBackend:
@@ -108,8 +100,7 @@ def _flash(call: AttentionCall) -> Tensor:
 
 
 def _efficient(call: AttentionCall) -> Tensor:
-    mask = _additive(call.mask, call.query)
-    if mask is not None:
+    if (mask := _additive(call)) is not None:
         if any(stride % _ALIGNMENT for stride in mask.stride()[:-1]):
             mask = _aligned(mask)[..., : mask.shape[-1]]
         mask = mask.expand(*call.query.shape[:3], call.key.shape[2])
@@ -120,8 +111,7 @@ def _efficient(call: AttentionCall) -> Tensor:
 
 
 def _cudnn(call: AttentionCall) -> Tensor:
-    mask = _additive(call.mask, call.query)
-    if mask is not None:
+    if (mask := _additive(call)) is not None:
         # Only to refuse a mask of the wrong shape, which the meta kernel never looks at.
         mask.expand(*call.query.shape[:3], call.key.shape[2])
     output: Tensor = private_op("_scaled_dot_product_cudnn_attention")(
@@ -144,7 +134,8 @@ def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise InvalidCall(f"Attention cannot combine a query, key and value of shapes {shapes}.")
 
 
-def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
+def _additive(call: AttentionCall) -> Tensor | None:
+    mask, query = call.mask, call.query
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.where(mask, query.new_zeros(()), query.new_full((), -torch.inf))
@@ -221,8 +212,7 @@ def _flash_width(head_size: int) -> int:
 
 
 def _efficient_forward(result: Any, args: dict[str, Any]) -> int:
-    output = result[0]
-    return _FLOAT * output.numel() if _spills(args) else 0
+    return _FLOAT * int(result[0].numel()) if _spills(args) else 0
 
 
 def _efficient_backward(result: Any, args: dict[str, Any]) -> int:

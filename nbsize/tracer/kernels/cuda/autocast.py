@@ -93,9 +93,9 @@ class Autocast:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not torch.is_autocast_enabled("cpu"):
-            return proceed(*args, **kwargs) if choose is None else choose(proceed, *args, **kwargs)
         run = proceed if choose is None else functools.partial(choose, proceed)
+        if not torch.is_autocast_enabled("cpu"):
+            return run(*args, **kwargs)
         proceed.skip_cpu_autocast()
         lower = torch.get_autocast_dtype("cpu")
         if name == _BANNED:

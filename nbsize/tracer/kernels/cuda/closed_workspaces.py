@@ -98,7 +98,7 @@ def _fft(result: Tensor, args: dict[str, Any]) -> int:
 
 def _direct(result: Any, args: dict[str, Any]) -> int:
     """With an array of pointers to the matrices of each operand."""
-    operands = tensors_in(list(args.values()))
+    operands = tensors_in(args)
     pointers = len(operands) * batch_size(matrices_of(args)) * torch.long.itemsize
     return _FIXED_BYTES + _DIRECT_COPIES * logical_bytes(*operands) + pointers
 

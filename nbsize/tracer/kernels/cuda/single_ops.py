@@ -142,7 +142,6 @@ def scratch_rules(hardware: Hardware) -> Rules:
         "native_layer_norm_backward": functools.partial(_layer_norm_backward, hardware),
         # It first multiplies the gradient by the output, into a tensor of its own.
         "_softmax_backward_data": lambda result, args: logical_bytes(args["output"]),
-        "_cdist_forward": expanded_points,
         "_cdist_backward": lambda result, args: (
             expanded_points(result, args) + _distances_backward(result, args)
         ),
@@ -153,8 +152,6 @@ def scratch_rules(hardware: Hardware) -> Rules:
         "native_batch_norm_backward": _batch_norm_backward,
         "native_group_norm": made_contiguous("input"),
         "native_group_norm_backward": made_contiguous("input", "grad_out"),
-        "nll_loss2d_forward": made_contiguous("self", "target"),
-        "nll_loss2d_backward": made_contiguous("target"),
         **for_ops("max_pool2d_with_indices avg_pool2d", in_layout_of("self")),
         **for_ops(
             "max_pool2d_with_indices_backward avg_pool2d_backward",
