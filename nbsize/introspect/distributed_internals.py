@@ -8,7 +8,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType, ModuleType
 from typing import Any, Literal, cast
 
@@ -126,8 +126,7 @@ def trim_local_part(tensor: Any) -> None:
 
 @DTENSOR.uses(_DTENSOR, "_dtensor_spec.DTensorSpec")
 def spec_class() -> type:
-    cls: type = sys.modules[f"{_DTENSOR}._dtensor_spec"].DTensorSpec
-    return cls
+    return cast(type, sys.modules[f"{_DTENSOR}._dtensor_spec"].DTensorSpec)
 
 
 @DTENSOR.uses(_DTENSOR, "DTensor._spec")
@@ -197,8 +196,7 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def fsdp_parameter_class() -> type:
-    cls: type = _fsdp("param").FSDPParam
-    return cls
+    return cast(type, _fsdp("param").FSDPParam)
 
 
 @FSDP.uses(
@@ -263,10 +261,7 @@ class _Chunks:
         return self._tensor.narrow(self._dim, start, length)
 
 
-@contextmanager
-def chunking_lazily() -> Iterator[None]:
+def chunking_lazily() -> AbstractContextManager[None]:
     """FSDP cuts each weight into a chunk for every rank and keeps one, which is slow for many."""
-    with ExitStack() as stack:
-        if hasattr(_fsdp("param"), "_chunk_with_empty"):
-            stack.enter_context(diverted(_fsdp("param"), "_chunk_with_empty", _Chunks))
-        yield
+    module, name = _fsdp("param"), "_chunk_with_empty"
+    return diverted(module, name, _Chunks) if hasattr(module, name) else nullcontext()

@@ -64,13 +64,11 @@ def convolves_with_onednn(args: dict[str, Any]) -> bool:
 
 
 @TRACING.uses("torch._C.DispatchKey", "Python PythonTLSSnapshot")
-@contextmanager
-def with_dispatch() -> Iterator[None]:
+def with_dispatch() -> Any:
     """Inside ``plain_torch``, let a mode see ops again."""
     keys = torch._C.DispatchKey
     excluded = excluded_keys().remove(keys.Python).remove(keys.PythonTLSSnapshot)
-    with forcing_keys(included_keys(), excluded):
-        yield
+    return forcing_keys(included_keys(), excluded)
 
 
 def _with_cpu(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:

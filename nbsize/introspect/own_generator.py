@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from nbsize.introspect.private_api import ISOLATION
+from nbsize.introspect.spare_key import libraries_under
 from nbsize.introspect.torch_internals import (
     Op,
     argument_names,
@@ -58,23 +59,16 @@ def drawing_from(generator: torch.Generator | None) -> Iterator[None]:
         _chosen.generator = before
 
 
-@functools.cache
-def _key() -> Any:
-    _libraries()
-    return _parse_key(_KEY_NAME)
-
-
 @ISOLATION.uses("torch._ops.OpOverload", "_schema")
 @functools.cache
-def _libraries() -> tuple[torch.library.Library, torch.library.Library]:
-    """Cached also because a library's kernels last only as long as it does."""
-    kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    fallback.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+def _key() -> Any:
+    """The dispatch key. The first call registers its kernels."""
+    kernels, _ = libraries_under(_KEY_NAME)
     for packet in (getattr(torch.ops.aten, name) for name in _DRAWING_OPS.split()):
         for op in (getattr(packet, overload) for overload in packet.overloads()):
             if "generator" in argument_names(op):
                 kernels.impl(op, functools.partial(_draw, op), _KEY_NAME, with_keyset=True)
-    return kernels, fallback
+    return _parse_key(_KEY_NAME)
 
 
 def _draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:

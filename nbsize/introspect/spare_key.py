@@ -24,9 +24,13 @@ from nbsize.introspect.torch_internals import (
 
 
 @functools.cache
-def _spare_key_libraries() -> tuple[torch.library.Library, torch.library.Library]:
+def libraries_under(key_name: str) -> tuple[torch.library.Library, torch.library.Library]:
+    """One for aten's kernels under a key, and one that lets all other ops pass through that key.
+
+    They are cached also because a library's kernels last only as long as it does.
+    """
     fallback = torch.library.Library("_", "IMPL")
-    fallback.fallback(torch.library.fallthrough_kernel, SPARE_KEY.name)
+    fallback.fallback(torch.library.fallthrough_kernel, key_name)
     return torch.library.Library("aten", "IMPL"), fallback
 
 
@@ -52,7 +56,7 @@ def register_interceptor(op: Op, interceptor: Callable[..., Any]) -> None:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return interceptor(Redispatch(op, keys), *args, **kwargs)
 
-    _spare_key_libraries()[0].impl(op, kernel, SPARE_KEY.name, with_keyset=True)
+    libraries_under(SPARE_KEY.name)[0].impl(op, kernel, SPARE_KEY.name, with_keyset=True)
 
 
 @TRACING.uses("torch._ops", "_higher_order_ops OperatorBase.py_kernels OperatorBase.py_impl")
@@ -65,6 +69,6 @@ def register_higher_order(kernel_for: Callable[[str], Callable[..., Any]]) -> No
 
 @contextmanager
 def intercepting() -> Iterator[None]:
-    _spare_key_libraries()
+    libraries_under(SPARE_KEY.name)
     with forcing_keys(included_keys().add(SPARE_KEY), excluded_keys().remove(SPARE_KEY)):
         yield
