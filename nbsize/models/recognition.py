@@ -41,8 +41,7 @@ def as_given(model: nn.Module) -> Any:
     """A model or its twin, in the form in which the user passed it."""
     if isinstance(model, PipelineModule) and model.pipeline is not None:
         return model.pipeline
-    is_several = isinstance(model, _Models | PipelineModule)
-    return dict(torch_internals.own_children(model)) if is_several else model
+    return separate_models(model) if isinstance(model, _Models | PipelineModule) else model
 
 
 def separate_models(model: nn.Module) -> dict[str, nn.Module]:

@@ -37,11 +37,8 @@ class KerasSource(Source):
         return read_keras(self.module)
 
     def declared_examples(self, options: Options, dtype: torch.dtype) -> Iterator[Example]:
-        model = self.module.layer
-        if internals.graph_of(model) is not None:
-            by_argument = {"inputs": _graph_inputs(model)}
-        else:
-            by_argument = _built_inputs(self.module)
+        graph = internals.declared_inputs(self.module.layer)
+        by_argument = _built_inputs(self.module) if graph is None else {"inputs": graph}
         flat = keras().tree.flatten(list(by_argument.values()))
         if not flat or not all(_torch_dtype(item.dtype) for item in flat):
             return
@@ -62,7 +59,7 @@ class KerasSource(Source):
             )
         if options.step is not None:
             raise ValueError("step takes a torch model, and this is a Keras model.")
-        declared = _graph_inputs(self.module.layer)
+        declared = internals.declared_inputs(self.module.layer)
         if options.input_size is None or options.dtypes is not None or declared is None:
             return options
         # `input_size` names no dtypes, and Keras would silently convert wrong ones.
@@ -93,21 +90,6 @@ def _as_tensor(value: Any) -> Any:
     return torch.tensor(np.ascontiguousarray(array), dtype=dtype).reshape(array.shape)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Input:
-    """A declared input. Unlike a tuple, ``keras.tree`` treats it as a leaf."""
-
-    shape: tuple[int | None, ...]
-    dtype: str
-
-
-def _graph_inputs(model: Any) -> Any:
-    declared = internals.declared_inputs(model)
-    if declared is None:
-        return None
-    return keras().tree.map_structure(lambda item: _Input(tuple(item.shape), item.dtype), declared)
-
-
 def _built_inputs(mirror: Mirror) -> dict[str, Any]:
     """A subclassed model remembers the shapes that it was built for, but not the dtypes."""
     config = mirror.layer.get_build_config() or {}
@@ -118,9 +100,10 @@ def _built_inputs(mirror: Mirror) -> dict[str, Any]:
     takes_ids = count == 1 and isinstance(first, keras().layers.Embedding)
     dtype = "int32" if takes_ids else mirror.layer.input_dtype
 
-    def described(shape: Any) -> _Input:
+    def described(shape: Any) -> Any:
         # The batch size that the model happened to be built with is not the one to size.
-        return _Input((None, *shape[1:]) if shape else (), dtype)
+        # Without a name, the tensor would use up one of Keras's automatic names.
+        return keras().KerasTensor((None, *shape[1:]) if shape else (), dtype, name="input")
 
     return {
         name.removesuffix("_shape"): keras().tree.map_shape_structure(described, _plain(shape))
@@ -136,7 +119,7 @@ def _plain(shapes: Any) -> Any:
 
 
 def _specs(inputs: Any, batch: int) -> Any:
-    def spec(item: _Input) -> InputSpec:
+    def spec(item: Any) -> InputSpec:
         usual = {4: _IMAGE_SIDE, 5: _VOLUME_SIDE}.get(len(item.shape), _SEQUENCE)
         shape = [usual if size is None else size for size in item.shape]
         # With `mask_zero`, ids of 0 would make every sample all padding.

@@ -52,9 +52,8 @@ def read_keras(root: Mirror) -> Inventory:
             elif record.params is None:
                 inventory.reasons["params"] = _UNKNOWN_PACKING.format(record.path)
             layer.tensors.append(record)
-            if owner is record and isinstance(
-                gradient := getattr(internals.stored_value(variable), "grad", None), torch.Tensor
-            ):
+            gradient = getattr(internals.stored_value(variable), "grad", None)
+            if owner is record and isinstance(gradient, torch.Tensor):
                 layer.tensors.append(_torch_record(layer, f"{name}.grad", "gradient", gradient))
             if name == "bias":
                 layer.bias_shape = shape
