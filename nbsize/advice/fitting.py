@@ -9,7 +9,7 @@ from torch import nn
 from nbsize.analysis.batch_search import largest_batch
 from nbsize.analysis.requirement import Demand
 from nbsize.analysis.verdict import PASS_LABELS, Verdict, judge, ordinary_host_bytes, within_card
-from nbsize.examples.example import InputSpec, leaves
+from nbsize.examples.example import InputSpec
 from nbsize.hardware.card_names import parse_amount
 from nbsize.inputs.given import length_dim, no_length
 from nbsize.libraries.transformers.generating import longest_prompt
@@ -123,7 +123,7 @@ class _Fails(Exception):
 def sequence_input(sizing: Sizing) -> InputSpec | torch.Tensor | None:
     """The main input, if its first dimension other than the batch is surely a sequence length."""
     example = sizing.passes.example
-    found = leaves([example.args, example.kwargs]) if example else ()
+    found = example.leaves() if example else ()
     tensors = (item for item in found if not getattr(item, "is_nested", False))
     main = next((item for item in tensors if len(item.shape) > 1), None)
     if example is None or main is None:
@@ -144,9 +144,7 @@ def with_a_length(session: Session, options: Options) -> tuple[Options, int]:
     """Options whose inputs can be resized, and a length at which the model is known to run."""
     sizing = session.size(options)
     example = sizing.passes.traced[sizing.required_pass()].example
-    main = next(
-        (item for item in leaves([example.args, example.kwargs]) if len(item.shape) > 1), None
-    )
+    main = next((item for item in example.leaves() if len(item.shape) > 1), None)
     # Of the inputs that nbsize assumes, only token ids are sure to have a sequence length.
     if main is None or (example.origin and main.dtype.is_floating_point):
         raise no_length("max_sequence_length")

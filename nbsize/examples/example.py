@@ -78,9 +78,9 @@ class Example:
 
     def describe(self) -> str:
         """Such as ``float32 (1, 3, 224, 224)``, with keyword arguments named."""
-        parts = [self._describe(leaf) for leaf in leaves(self.args)]
+        parts = [self._describe(leaf) for leaf in _leaves(self.args)]
         for name, value in self.kwargs.items():
-            parts += [f"{name}={self._describe(leaf)}" for leaf in leaves(value)]
+            parts += [f"{name}={self._describe(leaf)}" for leaf in _leaves(value)]
         return abridged(parts, _MOST_DESCRIBED) or "no tensors"
 
     def has_guessed_size(self) -> bool:
@@ -88,7 +88,7 @@ class Example:
         if not self.origin or self.size_is_declared:
             return False
         # A float input of shape (batch, features) has no free size, since the model sets the width.
-        found = leaves([self.args, self.kwargs])
+        found = self.leaves()
         return any(len(leaf.shape) > (2 if leaf.dtype.is_floating_point else 1) for leaf in found)
 
     def describe_resizing(self) -> str:
@@ -110,23 +110,32 @@ class Example:
             return "To pass a dict as keyword arguments, write kwargs=inputs."
         return ""
 
-    def _describe(self, leaf: InputSpec | torch.Tensor) -> str:
-        shape = [leaf.size(0)] if getattr(leaf, "is_nested", False) else list(leaf.shape)  # type: ignore[union-attr]
-        if self.resize and isinstance(leaf, torch.Tensor) and _has_batch(leaf, self.resize):
+    def leaves(self) -> list[InputSpec | torch.Tensor]:
+        return list(_leaves([self.args, self.kwargs]))
+
+    def as_spec(self, leaf: InputSpec | torch.Tensor) -> InputSpec:
+        """The shape and dtype of one input, at the batch size that the model gets."""
+        if isinstance(leaf, InputSpec):
+            return leaf
+        shape = [leaf.size(0)] if leaf.is_nested else list(leaf.shape)
+        if self.resize and _has_batch(leaf, self.resize):
             shape[self.resize.dim] = self.resize.new
-        return f"{dtype_name(leaf.dtype)} {shape_text(shape)}"
+        return InputSpec(tuple(shape), leaf.dtype)
+
+    def _describe(self, leaf: InputSpec | torch.Tensor) -> str:
+        return f"{dtype_name(leaf.dtype)} {shape_text(self.as_spec(leaf).shape)}"
 
 
 #: ``probe(count, example)`` runs ``count(twin, kwargs)`` on a new twin. It gives None on failure.
 Probe = Callable[[Callable[[Any, dict[str, Any]], int], Example], int | None]
 
 
-def leaves(value: Any) -> Iterator[InputSpec | torch.Tensor]:
+def _leaves(value: Any) -> Iterator[InputSpec | torch.Tensor]:
     if isinstance(value, InputSpec):
         yield value
     elif isinstance(value, list | tuple | dict):
         for _, member in members(value):
-            yield from leaves(member)
+            yield from _leaves(member)
     else:
         yield from (tensor for _, tensor in named_tensors(value))
 
@@ -156,9 +165,7 @@ def of_tensors(
 def with_target(example: Example, target: Any, dim: int) -> Example:
     """Adds a target. If nbsize generated or resized the inputs, it resizes the target to match."""
     shapes = [tensor.shape for _, tensor in named_tensors(target) if tensor.dim()]
-    is_generated = any(
-        isinstance(leaf, InputSpec) for leaf in leaves([example.args, example.kwargs])
-    )
+    is_generated = any(isinstance(leaf, InputSpec) for leaf in example.leaves())
     resize = None
     if shapes and example.batch_size and (example.resize or example.origin or is_generated):
         # A target with one class per sample has its batch first, even if inputs have time first.

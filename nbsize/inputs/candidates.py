@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nbsize.examples import first_layer
-from nbsize.examples.example import Example, InputSpec, Probe, leaves, of_tensors, with_target
+from nbsize.examples.example import Example, InputSpec, Probe, of_tensors, with_target
 from nbsize.inputs.given import Given, length_dim, shapes_at
 from nbsize.introspect.tensors import tensors_in
 from nbsize.libraries import declared_inputs
@@ -31,13 +31,10 @@ def candidates(
         # Assumed labels would have the model compute a loss that is not the one asked for.
         if options.step or target is not None or isinstance(options.loss, str):
             example = dataclasses.replace(example, labels={})
-        example = dataclasses.replace(example, remarks=given.remarks + _remarks(example))
+        of_specs = (leaf.remark for leaf in example.leaves() if isinstance(leaf, InputSpec))
+        remarks = (*given.remarks, *example.remarks, *filter(None, of_specs))
+        example = dataclasses.replace(example, remarks=remarks)
         yield example if target is None else with_target(example, target, options.batch_dim)
-
-
-def _remarks(example: Example) -> tuple[str, ...]:
-    specs = (leaf for leaf in leaves([example.args, example.kwargs]) if isinstance(leaf, InputSpec))
-    return (*example.remarks, *(spec.remark for spec in specs if spec.remark))
 
 
 def _without_target(
@@ -64,7 +61,8 @@ def _without_target(
         # A step takes the arguments that it names, and no others.
         if options.step is None:
             example = config_inputs.as_collated(model, example, kwargs)
-        yield _with_keywords(example, kwargs)
+        labels = {name: value for name, value in example.labels.items() if name not in kwargs}
+        yield dataclasses.replace(example, kwargs=example.kwargs | kwargs, labels=labels)
 
 
 def _assumed(
@@ -93,11 +91,6 @@ def _for_step(examples: Iterator[Example], count: int) -> Iterator[Example]:
         inputs = (*example.args, *example.kwargs.values())
         if len(inputs) == count:
             yield dataclasses.replace(example, args=inputs, kwargs={})
-
-
-def _with_keywords(example: Example, kwargs: dict[str, Any]) -> Example:
-    labels = {name: value for name, value in example.labels.items() if name not in kwargs}
-    return dataclasses.replace(example, kwargs=example.kwargs | kwargs, labels=labels)
 
 
 def _from_sizes(

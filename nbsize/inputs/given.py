@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -24,7 +24,6 @@ from nbsize.twin.copying import sharing_tensors
 _FIRST_BATCH = (
     "Only the DataLoader's first batch was sized. A longer or larger batch needs more memory."
 )
-_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ def length_dim(batch_dim: int) -> int:
     return 1 if batch_dim == 0 else 0
 
 
-def shapes_at(shapes: Mapping[_Key, Shape], dim: int, new: int) -> dict[_Key, Shape]:
+def shapes_at(shapes: Mapping[int | str, Shape], dim: int, new: int) -> dict[int | str, Shape]:
     """The shapes at a new sequence length. The first shape tells the current length."""
     main = next(iter(shapes.values()))
     return {

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbsize.examples.example import Example, InputSpec, leaves, resized
+from nbsize.examples.example import Example, InputSpec
 from nbsize.introspect.ancestry import descends_from
 from nbsize.libraries import torchvision
 from nbsize.libraries.transformers.pretrained import called_directly
@@ -46,10 +46,8 @@ class MissingTargets:
 
 def missing_targets(model: nn.Module, example: Example) -> MissingTargets:
     """Empty for a Hugging Face model, whose labels follow from its class and its config."""
-    if example.labels or called_directly(model) is not None:
-        return MissingTargets()
     # A diffusers model takes `class_labels` as conditioning, and computes no loss.
-    if descends_from(model, "diffusers"):
+    if example.labels or called_directly(model) is not None or descends_from(model, "diffusers"):
         return MissingTargets()
     try:
         parameters = list(inspect.signature(model.forward).parameters.values())
@@ -107,7 +105,7 @@ def may_be_broadcast(example: Example, trace: Trace) -> bool:
 def _guesses(
     model: nn.Module, example: Example, output_shapes: Callable[[], list[Shape]]
 ) -> Iterator[Any]:
-    inputs = [_as_spec(leaf, example) for leaf in leaves([example.args, example.kwargs])]
+    inputs = [example.as_spec(leaf) for leaf in example.leaves()]
     if not inputs:
         return
     main, dtype = inputs[0], inputs[0].dtype
@@ -131,12 +129,3 @@ def _guesses(
         yield InputSpec(shape or batch, dtype)
     yield InputSpec(main.shape[:1] + main.shape[2:], torch.long)
     yield InputSpec(main.shape[:-1], torch.long)
-
-
-def _as_spec(leaf: InputSpec | torch.Tensor, example: Example) -> InputSpec:
-    if isinstance(leaf, InputSpec):
-        return leaf
-    if leaf.is_nested:
-        return InputSpec((leaf.size(0),), leaf.dtype)
-    like = torch.empty(leaf.shape, device="meta")
-    return InputSpec(tuple(resized(like, example.resize).shape), leaf.dtype)
