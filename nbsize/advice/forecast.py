@@ -24,13 +24,6 @@ _ONE_SAMPLE = Change("batch", "training", Edit("", {"batch_size": 1}, ""))
 
 
 @dataclass(frozen=True)
-class Forecast:
-    usage: Usage
-    #: How many bytes were extrapolated and not traced. Any error is in proportion to them.
-    extrapolated_bytes: float
-
-
-@dataclass(frozen=True)
 class _Settings:
     """The settings in which similar combinations may differ."""
 
@@ -82,7 +75,7 @@ class Forecaster:
         similar, settings = self._look_up(changes)
         similar.setdefault(settings, usage)
 
-    def __call__(self, changes: Combination) -> Forecast | None:
+    def __call__(self, changes: Combination) -> Usage | None:
         """None if nothing similar has been traced."""
         similar, settings = self._look_up(changes)
         differences = ((item, settings.difference_from(item)) for item in similar)
@@ -100,18 +93,18 @@ class Forecaster:
         ]
         nearest, actual = min(checks, key=lambda check: np.abs(check[0] - live).max())
         peak = int(live.argmax())
-        usage = dataclasses.replace(
+        allocated = int(live[peak] + actual - nearest.max())
+        state_bytes = int(arrays.state_bytes * difference.shard_ratio)
+        return dataclasses.replace(
             traced,
-            allocated=int(live[peak] + actual - nearest.max()),
+            allocated=allocated,
             fixed_bytes=int(arrays.fixed_bytes * difference.shard_ratio),
-            state_bytes=int(arrays.state_bytes * difference.shard_ratio),
+            state_bytes=state_bytes,
             phase=arrays.phase_at(peak),
             activations_at_peak=int(arrays.live_bytes(difference, only_activations=True)[peak]),
             log_softmax_bytes=int(traced.log_softmax_bytes * max(difference.batch_ratio, 1)),
-            is_forecast=True,
+            extrapolated_bytes=min(np.abs(nearest - live).max(), max(allocated - state_bytes, 0)),
         )
-        distance = float(np.abs(nearest - live).max())
-        return Forecast(usage, min(distance, max(usage.allocated - usage.state_bytes, 0)))
 
     def _look_up(self, changes: Combination) -> tuple[dict[_Settings, Usage], _Settings]:
         """The traces that are similar to a combination, and its own settings."""

@@ -113,10 +113,10 @@ class Search:
             forecast = None if self._is_traced(changes) else self._forecast(changes)
         if not forecast:
             return self._traced(changes)
-        if 0 < forecast.usage.shortfall <= self._tolerance * forecast.extrapolated_bytes:
+        if 0 < forecast.shortfall <= self._tolerance * (forecast.extrapolated_bytes or 0):
             return self._traced(changes)
-        self._tried.append((changes, forecast.usage))
-        return forecast.usage
+        self._tried.append((changes, forecast))
+        return forecast
 
     def _helpers_of(self, main: Change) -> list[Change]:
         """The changes that may be added. Nobody wants several costly ones if a mild one will do."""

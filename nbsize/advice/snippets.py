@@ -4,7 +4,7 @@ Names from the user's model are inserted only through ``repr``, so they cannot b
 """
 
 from collections.abc import Sequence
-from textwrap import dedent
+from inspect import cleandoc
 
 from nbsize.advice.job import Job
 
@@ -84,12 +84,8 @@ if not dist.is_initialized():
 """
 
 
-def _text(code: str) -> str:
-    return dedent(code).strip()
-
-
 def allocator(settings: str) -> str:
-    return _text(f"""
+    return cleandoc(f"""
         import os
         # Set this before the GPU is first used. On Windows, torch ignores expandable_segments.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = {settings!r}
@@ -97,7 +93,7 @@ def allocator(settings: str) -> str:
 
 
 def optimizer_kernel(settings: str) -> str:
-    return _text(f"""
+    return cleandoc(f"""
         # Run this before the first step, or pass the same settings when you build the optimizer.
         for group in optimizer.param_groups:
             group.update({settings})
@@ -116,7 +112,7 @@ def chunked_loss(chunks: int, language_models: Sequence[str]) -> str:
 def accumulation(size: int, dim: int, mean_over: str | None) -> str:
     """``mean_over`` is None for a loss that is a sum."""
     along = f", dim={dim}" if dim else ""
-    loop = _text(f"""
+    loop = cleandoc(f"""
         # Call this instead of compute_loss(*batch).backward(), and leave the batch on the CPU.
         def accumulate(compute_loss, *batch):
             device = next(model.parameters()).device
@@ -134,7 +130,7 @@ def accumulation(size: int, dim: int, mean_over: str | None) -> str:
 
 
 def checkpointing(names: Sequence[str], *, has_cache: bool) -> str:
-    code = _text(f"""
+    code = cleandoc(f"""
         import functools
         from torch.utils.checkpoint import checkpoint
 
@@ -144,7 +140,7 @@ def checkpointing(names: Sequence[str], *, has_cache: bool) -> str:
     """)
     if not has_cache:
         return code
-    return f"{code}\n" + _text("""
+    return f"{code}\n" + cleandoc("""
         for config in (module.config for module in model.modules() if hasattr(module, "config")):
             config.use_cache = False
     """)
@@ -158,7 +154,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def autocast(device_type: str, dtype: str) -> str:
-    code = _text(f"""
+    code = cleandoc(f"""
         import torch
         model.forward = torch.autocast({device_type!r}, torch.{dtype})(model.forward)
         # If you compute the loss outside the model, use autocast there too, so it runs in float32:
@@ -172,7 +168,7 @@ def lora(rank: int, excluded: str | None, *, is_half: bool) -> str:
     """PEFT widens the adapters of a half-precision model to float32, unless it is told not to."""
     exclusion = f", exclude_modules={excluded!r}" if excluded else ""
     setting = ", autocast_adapter_dtype=False" if is_half else ""
-    return _text(f"""
+    return cleandoc(f"""
         from peft import LoraConfig, get_peft_model
 
         config = LoraConfig(r={rank}, target_modules="all-linear"{exclusion})
@@ -209,7 +205,7 @@ def quantized_training(switch: str | None, *, widens: bool) -> str:
 
 def _reloaded(settings: str) -> str:
     """Passing the config keeps the model's settings, such as its attention implementation."""
-    return _text(f"""
+    return cleandoc(f"""
         model = type(model).from_pretrained(  # replaces your current from_pretrained call
             model.name_or_path, config=model.config, {settings}
         )

@@ -29,12 +29,12 @@ _GRADIENTS_OF_CROSS_ENTROPY = (
 class Difference:
     """How a job differs from the one that was traced."""
 
-    batch_ratio: float = 1
+    batch_ratio: float
     #: The factor on one rank's share of the weights, gradients and optimizer state.
-    shard_ratio: float = 1
-    starts_with_gradients: bool = False
-    chunks_the_loss: bool = False
-    recomputed: Collection[str] = ()
+    shard_ratio: float
+    starts_with_gradients: bool
+    chunks_the_loss: bool
+    recomputed: Collection[str]
 
 
 class TraceArrays:

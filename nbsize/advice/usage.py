@@ -50,12 +50,13 @@ class Usage:
     #: The unchanged job rests on an assumption whose error has no bound. No change removes that
     #: assumption, so the search accepts whatever may fit.
     accepts_may_fit: bool
-    #: A forecast estimates the byte counts and the phase. Its other fields are a similar trace's.
-    is_forecast: bool = False
+    #: Set in a forecast, which estimates the byte counts and the phase, and otherwise repeats a
+    #: similar trace. Any error is in proportion to these bytes, which were not traced.
+    extrapolated_bytes: float | None = None
 
     @functools.cached_property
     def fits(self) -> bool:
-        if self.is_forecast:
+        if self.extrapolated_bytes is not None:
             return self.allocated <= self.available
         demand = self.demand.without_unbounded_doubts() if self.accepts_may_fit else self.demand
         return self.budget.verdict(demand, is_rough=True).fits

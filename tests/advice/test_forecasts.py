@@ -44,8 +44,7 @@ class Trial:
         return usage
 
     def forecast(self, **levels):
-        forecast = self.forecaster(self.combination(levels))
-        return forecast and forecast.usage
+        return self.forecaster(self.combination(levels))
 
 
 def test_each_checkpointed_block_is_forecast_to_save_its_inner_activations():
