@@ -18,6 +18,7 @@ from nbsize.hardware.device import Hardware
 from nbsize.introspect import distributed_internals as internals
 from nbsize.introspect import private_api, process_groups, torch_internals
 from nbsize.introspect.modules import override
+from nbsize.introspect.tensors import logical_bytes
 from nbsize.libraries import quirks
 from nbsize.options.declared import Options
 from nbsize.parallel import replicas, sharding, splitting
@@ -39,11 +40,6 @@ _HOOK_COPIES = 2
 REBUILT_OPTIMIZER = (
     "Your optimizer was built on whole parameters. It is sized as if built on this rank's shards."
 )
-
-
-def _gradient_bytes(model: nn.Module) -> int:
-    trained = (item for item in nn.Module.parameters(model) if item.requires_grad)
-    return sum(item.numel() * item.itemsize for item in trained)
 
 
 def needs_ranks(options: Options, own_mesh: Shape) -> bool:
@@ -152,13 +148,14 @@ class Ranks:
                 override(node.module, forward=plain)
         for replica in self._copy.copies_of(DistributedDataParallel):
             if process_groups.has_communication_hook(replica):
-                assume(OWN_HOOK, _HOOK_COPIES * _gradient_bytes(replica) if training else 0)
+                buckets = logical_bytes(*_trained(replica)) if training else 0
+                assume(OWN_HOOK, _HOOK_COPIES * buckets)
             replicas.revive(replica, self._device)
         if self._point_optimizers_at_shards():
             assume(REBUILT_OPTIMIZER)
         if training and layout and (layout.ddp or layout.zero1) and not layout.uses_fsdp:
             with _blaming_the_layout(self._options):
-                for model in filter(_is_trained, self._models):
+                for model in filter(_trained, self._models):
                     replicas.replicate(model, dist.group.WORLD)
         self._successors.clear()
 
@@ -216,8 +213,8 @@ def _parameters_by_place(models: list[nn.Module]) -> dict[tuple[nn.Module, str],
     }
 
 
-def _is_trained(model: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in nn.Module.parameters(model))
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in nn.Module.parameters(model) if parameter.requires_grad]
 
 
 @contextmanager

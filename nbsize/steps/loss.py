@@ -33,12 +33,12 @@ class Loss:
     def __init__(self, choice: Callable[..., Any] | str | None) -> None:
         self._choice = choice
         #: The generated targets, by the position of the output that each is compared with.
-        self._targets: dict[int, torch.Tensor] = {}
+        self._targets: dict[int, Tensor] = {}
 
-    def __call__(self, output: Any, target: Any, backend: Backend) -> torch.Tensor:
+    def __call__(self, output: Any, target: Any, backend: Backend) -> Tensor:
         choice = self._choice
         if choice is None and target is not None:
-            is_classes = isinstance(target, torch.Tensor) and not target.is_floating_point()
+            is_classes = isinstance(target, Tensor) and not target.is_floating_point()
             choice = "cross_entropy" if is_classes else "mse"
             backend.assume(f"The loss is assumed to be {choice}, because of the target's dtype.")
         if backend.options.loss_chunks and is_plain_cross_entropy(choice):
@@ -51,15 +51,14 @@ class Loss:
             loss = _total(item.sum().real for item in results_in(output) if item.requires_grad)
         elif isinstance(choice, str):
             loss = _given_loss(output, lambda: self._named(choice, output, target, backend))
-        elif target is None:
-            loss = _given_loss(output, lambda: choice(output))
         else:
-            loss = _given_loss(output, lambda: choice(output, target))
+            arguments = [output] if target is None else [output, target]
+            loss = _given_loss(output, lambda: choice(*arguments))
         if loss is None or not loss.requires_grad:
             raise CannotTrain("Nothing in the loss depends on a parameter that requires grad.")
         return loss
 
-    def _default(self, output: Any, backend: Backend) -> torch.Tensor | None:
+    def _default(self, output: Any, backend: Backend) -> Tensor | None:
         """The sum of the output's scalars, plus a typical loss on each of its other tensors."""
         results = list({id(item): item for item in results_in(output)}.values())
         scalars = [item for item in results if item.requires_grad and _is_scalar(item)]
@@ -88,7 +87,7 @@ class Loss:
             backend.assume(f"{added} {abridged(described)}. Pass loss= to size your own.")
         return _total(terms)
 
-    def _named(self, name: str, output: Any, target: Any, backend: Backend) -> torch.Tensor:
+    def _named(self, name: str, output: Any, target: Any, backend: Backend) -> Tensor:
         scores = _main_output(output)
         if scores is None:
             raise CannotTrain("Nothing in the output depends on a parameter that requires grad.")
@@ -98,8 +97,8 @@ class Loss:
         return _compare(name, scores, target, backend)
 
     def _generated_target(
-        self, position: int, name: str, scores: torch.Tensor, backend: Backend
-    ) -> torch.Tensor:
+        self, position: int, name: str, scores: Tensor, backend: Backend
+    ) -> Tensor:
         shape: tuple[int, ...] = scores.shape
         dtype = torch.float32 if backend.options.autocast_dtype else scores.dtype
         if name == "cross_entropy":
@@ -113,15 +112,15 @@ class Loss:
         return self._targets[position]
 
 
-def own_loss(output: Any) -> torch.Tensor | None:
+def own_loss(output: Any) -> Tensor | None:
     """The ``loss`` that a dict or an object carries, as a Hugging Face model's output does."""
     own = _field(output, "loss")
-    if isinstance(own, torch.Tensor) and own.requires_grad:
+    if isinstance(own, Tensor) and own.requires_grad:
         return own if own.numel() == 1 else own.sum()
     return None
 
 
-def _compare(name: str, scores: torch.Tensor, target: Any, backend: Backend) -> torch.Tensor:
+def _compare(name: str, scores: Tensor, target: Any, backend: Backend) -> Tensor:
     if name == "mse":
         return F.mse_loss(scores, target)
     if scores.dim() > 2 and target.numel() == scores.shape[:-1].numel():
@@ -133,23 +132,23 @@ def _compare(name: str, scores: torch.Tensor, target: Any, backend: Backend) -> 
     return F.cross_entropy(scores, target)
 
 
-def _describe(name: str, target: torch.Tensor) -> str:
+def _describe(name: str, target: Tensor) -> str:
     return (
         f"{name} against a generated target, {dtype_name(target.dtype)} {shape_text(target.shape)}"
     )
 
 
-def _total(terms: Iterable[torch.Tensor]) -> torch.Tensor | None:
+def _total(terms: Iterable[Tensor]) -> Tensor | None:
     found = list(terms)
     return sum(found[1:], start=found[0]) if found else None
 
 
-def _is_scalar(tensor: torch.Tensor) -> bool:
+def _is_scalar(tensor: Tensor) -> bool:
     """Code that was written for ``DataParallel`` gives its loss a dimension."""
     return tensor.dim() <= 1 and tensor.numel() == 1
 
 
-def _as_dense_floats(tensor: torch.Tensor) -> torch.Tensor:
+def _as_dense_floats(tensor: Tensor) -> Tensor:
     if tensor.is_nested or tensor.layout != torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -159,13 +158,13 @@ def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def _main_output(output: Any) -> torch.Tensor | None:
+def _main_output(output: Any) -> Tensor | None:
     logits = _field(output, "logits")
-    found = [logits] if isinstance(logits, torch.Tensor) else results_in(output)
+    found = [logits] if isinstance(logits, Tensor) else results_in(output)
     return next((tensor for tensor in found if tensor.requires_grad and tensor.dim()), None)
 
 
-def _given_loss(output: Any, compute: Callable[[], Any]) -> torch.Tensor:
+def _given_loss(output: Any, compute: Callable[[], Any]) -> Tensor:
     try:
         loss = compute()
     except TraceError:
@@ -177,10 +176,8 @@ def _given_loss(output: Any, compute: Callable[[], Any]) -> torch.Tensor:
             "(It is called as loss(output), or as loss(output, target) if you pass target=. Only a "
             "target passed with target= is resized to the batch size.)"
         ) from error
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        got = (
-            f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-        )
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise ValueError(f"loss must return a scalar tensor, got {got}.")
     return loss
 
