@@ -86,11 +86,11 @@ class _SizeReport(SizeReport):
         """
 
 def advise(model: object, /, *inputs: Any, memory: float | str | None = None, cuda_context: int | str | None = None, kwargs: Mapping[str, Any] | None = None, mode: Literal["train", "eval"] = "train", input_size: Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]] | None = None, dtypes: torch.dtype | str | Sequence[torch.dtype | str] | None = None, batch_size: int | None = None, batch_dim: int = 0, sequence_length: int | None = None, precision: Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"] | None = None, quantize: Literal["nf4", "fp4", "int8"] | Mapping[str, Any] | object | None = None, lora: int | Mapping[str, Any] | object | None = None, optimizer: str | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] = "adamw", optimizer_kernel: Literal["fused", "foreach", "per_tensor"] | None = None, device: str | torch.device | None = None, allocator: str | None = None, loss: Literal["cross_entropy", "mse", "sum"] | Callable[..., Any] | None = None, loss_chunks: int | None = None, target: object | None = None, step: Callable[..., Any] | None = None, checkpointing: bool | str | type[torch.nn.Module] | Collection[str | type[torch.nn.Module]] = False, accumulation_steps: int = 1, parallel: str | None = None, offload: bool = False, tp_plan: Callable[..., Any] | Mapping[str, Any] | None = None, generate: int | Mapping[str, Any] | object | None = None) -> _DataFrame:
-    """Suggest changes that make a training step fit in `memory`, cheapest first.
+    """Suggest changes that make a training step fit in `memory`.
 
     Each row is a combination of changes, such as checkpointing with a smaller batch, and has the
     code to make them. nbsize traces every row, and you can repeat that by adding the row's
-    `options` to your own in a call of `frame`.
+    `options` to your own in a call of `frame`. Rows that affect your results least come first.
 
     If the model already fits, a single row says so. If nothing fits, a single row shows the nearest
     miss, with a negative `spare_bytes`. If nbsize cannot put an upper bound on some of the memory,
@@ -110,7 +110,7 @@ def advise(model: object, /, *inputs: Any, memory: float | str | None = None, cu
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -150,7 +150,7 @@ def allocations(model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -190,7 +190,7 @@ def compare(models: Mapping[Any, Any], *inputs: Any, kwargs: Mapping[str, Any] |
         kwargs (Mapping[str, Any]): Keyword arguments for the model's `forward`.
         mode (Literal["both", "train", "eval", "weights"]): What to size. `"train"` is a training step, `"eval"` an inference pass, and `"both"` is the two. `"weights"` counts only the weights, and runs nothing. Default: `"both"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -234,7 +234,7 @@ def frame(model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = Non
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["both", "train", "eval", "weights"]): What to size. `"train"` is a training step, `"eval"` an inference pass, and `"both"` is the two. `"weights"` counts only the weights, and runs nothing. Default: `"both"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -286,7 +286,7 @@ def max_batch_size(model: object, /, *inputs: Any, memory: float | str | None = 
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
         precision (Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]): `"bf16-mixed"` and `"16-mixed"` run under autocast, while `"32-true"`, `"bf16-true"` and `"16-true"` cast the weights and inputs. By default the model keeps its own dtypes.
@@ -329,7 +329,7 @@ def max_sequence_length(model: object, /, *inputs: Any, memory: float | str | No
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         precision (Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]): `"bf16-mixed"` and `"16-mixed"` run under autocast, while `"32-true"`, `"bf16-true"` and `"16-true"` cast the weights and inputs. By default the model keeps its own dtypes.
@@ -368,7 +368,7 @@ def measure(model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = N
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["both", "train", "eval"]): Whether to run a training step, an inference pass, or both. Default: `"both"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -407,7 +407,7 @@ def show(model_or_frame: object, /, *inputs: Any, kwargs: Mapping[str, Any] | No
         kwargs (Mapping[str, Any]): Keyword arguments for the model's `forward`.
         mode (Literal["both", "train", "eval", "weights"]): What to size. `"train"` is a training step, `"eval"` an inference pass, and `"both"` is the two. `"weights"` counts only the weights, and runs nothing. Default: `"both"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -460,7 +460,7 @@ def sweep(model: object, /, *inputs: Any, cuda_context: int | str | None = None,
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["both", "train", "eval", "weights"] | Iterable[Any]): What to size. `"train"` is a training step, `"eval"` an inference pass, and `"both"` is the two. `"weights"` counts only the weights, and runs nothing. Default: `"both"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]] | Iterable[Any]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str] | Iterable[Any]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str] | Iterable[Any]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int | Iterable[Any]): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int | Iterable[Any]): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int | Iterable[Any]): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.
@@ -494,7 +494,7 @@ def tensors(model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = N
         *inputs: Example inputs. They are only used to give lazy layers their shapes.
         kwargs: Keyword arguments for the model's `forward`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         precision (Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]): `"bf16-mixed"` and `"16-mixed"` run under autocast, while `"32-true"`, `"bf16-true"` and `"16-true"` cast the weights and inputs. By default the model keeps its own dtypes.
         quantize (Literal["nf4", "fp4", "int8"] | Mapping[str, Any] | object): Size the model as if transformers had loaded its linear layers with bitsandbytes. Pass `"nf4"`, `"fp4"` or `"int8"`, or a `BitsAndBytesConfig` or its dict.
         lora (int | Mapping[str, Any] | object): Train LoRA adapters and freeze the rest of the model. Pass a rank, which adapts every linear layer except the output head, or a PEFT config or its dict.
@@ -523,7 +523,7 @@ def timeline(model: object, /, *inputs: Any, kwargs: Mapping[str, Any] | None = 
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
         input_size (Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[int]]): The shape of the input, batch included, such as `(32, 3, 224, 224)`, in place of example inputs. For several inputs, pass a list of shapes or a dict of shapes by argument name.
-        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` if the model fails on floats.
+        dtypes (torch.dtype | str | Sequence[torch.dtype | str]): The dtypes of the inputs in `input_size`, either one for all or one for each. By default nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a mix, such as images and labels, give one for each.
         batch_size (int): Resize the inputs to this many samples. By default they keep the batch size that they have.
         batch_dim (int): Which dimension of the inputs is the batch. Default: `0`.
         sequence_length (int): Stretch or cut the inputs, or `input_size`, to this length. The length is the first dimension that is not the batch.

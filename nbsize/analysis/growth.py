@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nbsize.records.trace import Allocation, Emptied, Free, Mark, Trace
+from nbsize.records.units import round_up
 
 _ROUNDS_COMPARED = 3
 
@@ -12,8 +13,17 @@ def was_there_before(allocation: Allocation) -> bool:
     return allocation.op.name == "unregistered"
 
 
-def growth_by_layer(trace: Trace) -> Counter[str]:
-    """Bytes per step, from the last rounds. Empty if nothing grew, when fewer rounds are run."""
+def growth_by_layer(trace: Trace, block_bytes: int = 1) -> Counter[str]:
+    """Bytes per step, from the last rounds. Empty if nothing grew, when fewer rounds are run.
+
+    An allocator that rounds up to ``block_bytes`` loses a whole block to each leaked scalar.
+    """
+    exact = _growth(trace, 1)
+    # Rounding would hide a tensor that grows within its block, so it only ever adds.
+    return max(exact, _growth(trace, block_bytes), key=Counter.total) if exact else exact
+
+
+def _growth(trace: Trace, block_bytes: int) -> Counter[str]:
     if trace.rounds() < _ROUNDS_COMPARED:
         return Counter()
     alive: dict[int, Allocation] = {}
@@ -24,7 +34,7 @@ def growth_by_layer(trace: Trace) -> Counter[str]:
     for position, event in enumerate(trace.events):
         if type(event) is Allocation:
             if position not in trace.on_host and not was_there_before(event):
-                alive[position] = event
+                alive[position] = event._replace(nbytes=round_up(event.nbytes, block_bytes))
         elif type(event) is Free and holder is None:
             alive.pop(event.allocation, None)
         elif type(event) is Free and holder is not None:

@@ -128,11 +128,11 @@ def advise(
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """Suggest changes that make a training step fit in `memory`, cheapest first.
+    """Suggest changes that make a training step fit in `memory`.
 
     Each row is a combination of changes, such as checkpointing with a smaller batch, and has the
     code to make them. nbsize traces every row, and you can repeat that by adding the row's
-    `options` to your own in a call of `frame`.
+    `options` to your own in a call of `frame`. Rows that affect your results least come first.
 
     If the model already fits, a single row says so. If nothing fits, a single row shows the nearest
     miss, with a negative `spare_bytes`. If nbsize cannot put an upper bound on some of the memory,

@@ -66,7 +66,8 @@ class Options:
     dtypes: "Sequence[torch.dtype] | None" = declare(
         "torch.dtype | str | Sequence[torch.dtype | str]",
         "The dtypes of the inputs in `input_size`, either one for all or one for each. By default "
-        "nbsize uses the model's dtype, or `int64` if the model fails on floats.",
+        "nbsize uses the model's dtype, or `int64` for all if the model fails on floats. For a "
+        "mix, such as images and labels, give one for each.",
         parse=parsers.dtypes,
         flag=Flag(
             "the dtype of the inputs; give it once for all, or once for each",
@@ -335,7 +336,10 @@ class Options:
         """Raises if any of these options was passed, because the user's step overrides them."""
         for name in names:
             if name in self.given:
-                raise ValueError(f"{name} does not apply, since the step {because_the_step}.")
+                advice = " Pass the labels as another input." if name == "target" else ""
+                raise ValueError(
+                    f"{name} does not apply, since the step {because_the_step}.{advice}"
+                )
 
     def facts(self, *, trained: bool) -> dict[str, Scalar]:
         """What a frame's notes record of the options."""

@@ -30,6 +30,7 @@ _NOTABLE_BYTES = 64 * 2**10
 _NOTABLE_SHARE = 0.02
 #: Training a weight adds its gradient, two moments and a temporary of the optimizer's step.
 _COPIES_IN_TRAINING = 4
+_MOST_HOLDERS_NAMED = 3
 LOADING = (
     "Loading could take more memory than a step, because each weight is briefly held both before "
     "and after it is converted. The margin allows for that."
@@ -55,7 +56,7 @@ def of_input(passes: Passes) -> Assumptions:
     if resizing := example.describe_resizing():
         found[resizing] = 0
     if train and (labels := train.example.labels):
-        found[f"Training also passes {', '.join(labels)}."] = 0
+        found[f"Training also passes {', '.join(labels)}. nbsize generated that input."] = 0
     return found
 
 
@@ -179,11 +180,11 @@ def _if_it_were_reached(
 def of_growth(growth: Counter[str]) -> Assumptions:
     if not growth:
         return {}
-    holders = abridged([layer for layer, _ in growth.most_common()])
+    holders = ", ".join(layer for layer, _ in growth.most_common(_MOST_HOLDERS_NAMED))
     note = (
-        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. nbsize ran "
-        "three steps and reports the peak of the last one, so later steps need more. Look for a "
-        "tensor that is kept without detach() or item()."
+        f"Memory grows by {format_bytes(growth.total())} with each step, at {holders}. The peak "
+        "shown is for step 3. Look for a list or a dict that keeps a tensor from every step, and "
+        "store .item() or .detach().cpu() there instead."
     )
     return {note: UNBOUNDED}
 

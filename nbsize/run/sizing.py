@@ -46,7 +46,10 @@ class Sizing:
     @functools.cached_property
     def leaks(self) -> dict[PassName, Counter[str]]:
         """For each pass that grows, by how much on each layer."""
-        found = {name: growth_by_layer(item.trace) for name, item in self.passes.traced.items()}
+        block = self.hardware.family.block_bytes
+        found = {
+            name: growth_by_layer(item.trace, block) for name, item in self.passes.traced.items()
+        }
         return {name: growth for name, growth in found.items() if growth}
 
     @property

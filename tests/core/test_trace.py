@@ -194,3 +194,15 @@ def test_a_long_chain_of_views_does_not_keep_its_links():
 
     frame = nbsize.frame(Net(run), torch.rand(1000), mode="eval")
     assert 1 <= cell(frame, "(model)", "output_elements") <= 32
+
+
+@pytest.mark.parametrize(("device", "lost"), [("cpu", 4), ("T4", 512)])
+def test_a_leaked_scalar_costs_a_whole_block_of_the_allocator(device, lost):
+    losses = []
+
+    def step(model, batch):
+        losses.append((loss := model(batch).sum()).detach())
+        return loss
+
+    frame = nbsize.frame(mlp(), torch.rand(3, 8), step=step, device=device)
+    assert frame["growth_bytes"].sum() == lost
