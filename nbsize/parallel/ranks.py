@@ -250,10 +250,10 @@ def _describe_layout(layout: Parallelism, options: Options, rank: int | None) ->
 
 def _describe_fsdp(layout: Parallelism, options: Options) -> Iterator[str]:
     if shards := layout.fsdp or layout.zero2:
-        kept = "from forward until backward" if layout.zero2 else "only while that unit runs"
+        kept = "from forward until backward" if layout.zero2 else "only while that block runs"
         yield (
             f"FSDP2 shards weights, gradients and optimizer state over {shards:,} ranks, and keeps "
-            f"a unit's full weights {kept}."
+            f"a block's full weights {kept}."
         )
     else:
         yield (

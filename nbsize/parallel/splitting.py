@@ -22,8 +22,8 @@ def split(models: Mapping[str, nn.Module], mesh: Any, plan: Any) -> list[str]:
     share = sum(item.numel() for item in parameters if _is_split(item)) / (whole or 1)
     source = "the model's own plan" if plan is None else "tp_plan"
     notes = [
-        f"With {source}, {share:.0%} of the parameters are split over {mesh.size()} ranks. Those "
-        "ranks all work on the same batch."
+        f"With {source}, about {share:.0%} of the parameters are split over {mesh.size()} ranks. "
+        "Those ranks all work on the same batch."
     ]
     others = [name for name, model in models.items() if parts.isdisjoint(nn.Module.modules(model))]
     if others:
