@@ -16,21 +16,24 @@ from nbsize.records.limits import MAX_PICKLE_BYTES
 #: A magic number, a version and facts about the machine.
 _LEGACY_PREAMBLE_PICKLES = 3
 _LEGACY_LENGTH_BYTES = 8
+_SEVERAL_ARCHIVES = (
+    "it is damaged, or is several archives in a row. If it is part of a distributed checkpoint, "
+    "pass its folder."
+)
 
 
 def read_archive(path: Path) -> FileContents:
     try:
         archive = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        # Recent releases of Python refuse a zip64 index that is not where the file says it is.
+        if "zip64" in str(error).lower():
+            raise unreadable(path, _SEVERAL_ARCHIVES) from None
         raise unreadable(path, "it is truncated or damaged: its zip index is missing.") from None
     with archive:
-        # Of several archives end to end, zipfile finds only the last.
+        # Of several archives end to end, earlier releases find only the last.
         if min((info.header_offset for info in archive.infolist()), default=0) != 0:
-            raise unreadable(
-                path,
-                "it is damaged, or is several archives in a row. If it is part of a distributed "
-                "checkpoint, pass its folder.",
-            )
+            raise unreadable(path, _SEVERAL_ARCHIVES)
         # Everything lies in one folder, named after the file as it was first saved.
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         pickled = _find_pickle(path, records, archive.namelist())
