@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+#: Other releases of torch order some allocations differently, which moves reserved memory most.
+IS_THE_DOCUMENTED_TORCH = torch.__version__.startswith("2.14.")
+
 
 def cell(frame, layer, column):
     return frame.set_index("layer").loc[layer, column]

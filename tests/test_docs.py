@@ -23,6 +23,7 @@ import pytest
 import torch
 
 from nbsize.output.files import replacing
+from tests.support import IS_THE_DOCUMENTED_TORCH
 
 ROOT = Path(__file__).parent.parent
 WIDTH = 100
@@ -81,6 +82,14 @@ def pages():
             yield pytest.param(page, id=page.relative_to(ROOT).as_posix(), marks=pytest.mark.slow)
 
 
+class AnyFigures(doctest.OutputChecker):
+    """Compares all but the numbers, which the pages give for one release of torch."""
+
+    def check_output(self, want, got, optionflags):
+        want, got = (re.sub(r"\d+([.,]\d+)*", "0", text) for text in (want, got))
+        return super().check_output(want, got, optionflags)
+
+
 @pytest.mark.parametrize("page", list(pages()))
 def test_a_page_shows_real_output(page):
     text = page.read_text()
@@ -88,7 +97,8 @@ def test_a_page_shows_real_output(page):
         # It is not imported here, since a page may have to configure it first.
         if f"# {library}.py\n" not in text and not importlib.util.find_spec(library):
             pytest.skip(f"{library} is not installed")
-    result = run(page, doctest.DocTestRunner(optionflags=FLAGS, verbose=False))
+    checker = None if IS_THE_DOCUMENTED_TORCH else AnyFigures()
+    result = run(page, doctest.DocTestRunner(checker, optionflags=FLAGS, verbose=False))
     assert result.attempted
     assert not result.failed, f"To update it: python -m tests.test_docs {page.relative_to(ROOT)}"
 

@@ -98,7 +98,7 @@ def test_a_table_that_is_looked_up_on_the_host_is_trained_there():
     # The table, its gradient, two moments, and one temporary of the optimizer's.
     assert peaks(model, ids, mode="train") == (0, 5 * 16)
     frame = nbsize.frame(model, ids, device="T4")
-    assert "table of table is taken to be in host" in notes_of(frame)["assumptions"]
+    assert "table of table is assumed to be in host" in notes_of(frame)["assumptions"]
     saved = pd.read_csv(io.StringIO(frame.to_csv()))
     assert cell(saved, "table", "host_peak_bytes") == pytest.approx(5 * 16 * MIB, rel=0.001)
 

@@ -8,10 +8,10 @@ work out the claims from the table, so that no job is traced twice.
 import statistics
 
 import pytest
-import torch
 
 from tests.gpu_evidence import margins, published
 from tests.parallel.published import ROWS
+from tests.support import IS_THE_DOCUMENTED_TORCH
 
 JOBS = {case.title: case for case in published.CASES if case.source.exact}
 JOBS |= {row.name: row for row in ROWS}
@@ -22,8 +22,6 @@ QUICK = (
     "20 linear layers",
 )
 
-#: Other releases of torch order some allocations differently, which moves reserved memory most.
-IS_THE_DOCUMENTED_TORCH = torch.__version__.startswith("2.14.")
 #: How much further below and above a measurement nbsize may be than the docs say. Too low is the
 #: worse error, since it could give a false "fits".
 if IS_THE_DOCUMENTED_TORCH:
