@@ -196,10 +196,15 @@ class Recorder:
 
     def records_of(self, tensor: torch.Tensor) -> list[StorageRecord]:
         """As ``records_in``, but a real tensor gives the record that stands for its storage."""
-        is_real = type(tensor) is not Phantom and not torch_internals.overrides_dispatch(
-            type(tensor)
-        )
-        if is_real and is_dense(tensor) and not is_lazy(tensor):
+        # The wrappers of `vmap` and `grad` have no storage of their own.
+        tensor = torch_internals.without_transforms(tensor)
+        is_real = not torch_internals.overrides_dispatch(type(tensor))
+        if (
+            is_real
+            and is_dense(tensor)
+            and not is_lazy(tensor)
+            and torch_internals.has_storage(tensor)
+        ):
             tensor = self.adopt(tensor, from_weights=tensor.requires_grad)
         return records_in(tensor)
 
