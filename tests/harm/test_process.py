@@ -341,13 +341,13 @@ def test_an_interrupt_does_not_crash_the_process():
 
 COMPILER_IMPORTED_IN_A_TRACE = """
 import gc, sys, torch, nbsize
-from nbsize.guard.diversions import _StandIn
+from nbsize.introspect.patching import StandIn
 
 assert "torch._dynamo" not in sys.modules
 nbsize.frame(torch.nn.Linear(2, 2))
 assert "torch._dynamo" in sys.modules
 gc.collect()
-assert [item.original for item in gc.get_objects() if type(item) is _StandIn] == []
+assert [item.original for item in gc.get_objects() if type(item) is StandIn] == []
 """
 
 
