@@ -6,10 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import nbsize
 from tests import generated_docs
+from tests.slow_cases import quick_first
 
 PACKAGE = Path(nbsize.__file__).parent
 ROOT = Path(__file__).parent.parent
@@ -48,7 +47,8 @@ def test_imports_go_one_way():
     assert upward == []
 
 
-@pytest.mark.parametrize(
+@quick_first(
+    1,
     ("statement", "unwanted"),
     [
         ("import nbsize", ["torch", "altair", "anywidget", "ipywidgets", "rich"]),

@@ -22,7 +22,7 @@ from nbsize.guard.diversions import Diversions, loaded
 from nbsize.guard.guarded import Assume, guarded, run_guarded, unguarded
 from nbsize.guard.random_streams import own_random_streams
 from nbsize.guard.state import current
-from nbsize.introspect import private_api, torch_internals, uncompiled
+from nbsize.introspect import function_modes, private_api, torch_internals, uncompiled
 from nbsize.introspect.patching import diverted, do_nothing, undiverted
 
 #: Overlapping runs would take each other's diversions for the real functions.
@@ -63,19 +63,7 @@ def isolated_and_guarded(assume: Assume) -> Iterator[None]:
             stack.enter_context(guarded(assume))
             stack.enter_context(_settings_of_this_thread())
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            stack.enter_context(_keeping_default_device())
-        yield
-
-
-@contextmanager
-def _keeping_default_device() -> Iterator[None]:
-    before = torch.get_default_device()
-
-    def change(original: Callable[[Any], None], device: Any) -> None:
-        stack.callback(original, None if before.type == "cpu" else before)
-        original(device)
-
-    with ExitStack() as stack, diverted(torch, "set_default_device", change):
+            stack.enter_context(function_modes.keeping_default_device())
         yield
 
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import overrides
 
 from nbsize.introspect.patching import diverted
-from nbsize.introspect.private_api import GPU
+from nbsize.introspect.private_api import GPU, Feature
 
 _default_device = GPU.find("torch.utils._device")
 _top_mode = GPU.find("torch.overrides._get_current_function_mode")
@@ -28,6 +28,23 @@ def default_gpu() -> torch.device | None:
     """The default device, if that has been set to a GPU."""
     device = _default_device.CURRENT_DEVICE
     return device if device is not None and device.type == "cuda" else None
+
+
+@contextmanager
+def keeping_default_device() -> Iterator[None]:
+    """Undo this block's calls of ``torch.set_default_device``."""
+
+    def change(original: Callable[[Any], None], device: Any) -> None:
+        feature = Feature("for code that calls torch.set_default_device")
+        state = vars(feature.find("torch._GLOBAL_DEVICE_CONTEXT"))
+        if not state:
+            # In torch 2.9, `get_default_device` fails on the None that unsetting leaves here.
+            stack.callback(state.clear)
+        stack.callback(original, getattr(state.get("device_context"), "device", None))
+        original(device)
+
+    with ExitStack() as stack, diverted(torch, "set_default_device", change):
+        yield
 
 
 def without(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:

@@ -379,6 +379,7 @@ def test_the_process_and_its_files_are_unchanged(tmp_path):
     assert (nn.Module.__call__, nn.Module.to) == (call, to)
     assert (type(torch.rand(1)), torch.rand(1).device.type) == (torch.Tensor, "cpu")
     assert not torch.backends.mkldnn.enabled
+    assert torch.get_default_device().type == "cpu"
 
 
 def test_code_that_fails_raises_its_own_error_and_leaves_what_was_recorded():

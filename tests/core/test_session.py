@@ -39,6 +39,7 @@ def flattening():
     return nn.Sequential(nn.Conv1d(2, 4, 5), nn.Flatten(), nn.Linear(4 * 183, 3))
 
 
+@pytest.mark.slow
 def test_a_sweep_searches_for_its_input_once(traced_shapes):
     nbsize.sweep(flattening(), batch_size=[1, 4, 187], mode="eval")
     assert traced_shapes[-3:] == [(1, 2, 187), (4, 2, 187), (187, 2, 187)]

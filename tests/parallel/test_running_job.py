@@ -138,6 +138,7 @@ def test_the_job_is_as_it_was_even_to_another_thread_meanwhile():
 
 
 @pytest.mark.parametrize("failure", [*slow(None, KeyboardInterrupt), ZeroDivisionError])
+@pytest.mark.slow
 def test_no_group_is_left_behind(failure):
     names = []
 
