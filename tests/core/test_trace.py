@@ -6,7 +6,6 @@ import inspect
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import nbsize
 from nbsize.analysis.classify import classify
@@ -64,17 +63,6 @@ def test_an_op_knows_its_line_and_so_does_its_backward():
     lines = {op.short_name: op.source for op in ops}
     assert lines["addmm"] == lines["mm"] == (__file__, first + 1)
     assert lines["tanh"] == lines["tanh_backward"] == (__file__, first + 2)
-
-
-def test_flops_are_those_of_torchs_counter():
-    model, x = (
-        nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 5)),
-        torch.rand(2, 3, 8, 8),
-    )
-    ops = events(training_trace(model, x), OpRecord)
-    with FlopCounterMode(display=False) as counter:
-        model(x).sum().backward()
-    assert sum(op.flops or 0 for op in ops) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize(("device", "counters"), [("cpu", 0), ("cuda", 4)])

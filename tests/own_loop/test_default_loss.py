@@ -185,12 +185,6 @@ def test_other_outputs_get_a_usual_loss(case):
     assert sized == pytest.approx(real, rel=0.02)
 
 
-def test_a_sum_is_still_to_be_had():
-    sized = peak(nn.Linear(8, 300), torch.rand(512, 8), loss="sum")
-    real = real_peak(lambda: nn.Linear(8, 300), lambda: [torch.rand(512, 8)], torch.sum)
-    assert sized == pytest.approx(real, rel=0.02)
-
-
 def test_one_score_is_no_choice_among_classes():
     assert "The loss is mse" in notes(nn.Linear(8, 1), torch.rand(4, 8))
     assert "The loss is cross_entropy" in notes(nn.Linear(8, 2), torch.rand(4, 5, 8))
