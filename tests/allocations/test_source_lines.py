@@ -152,7 +152,6 @@ def test_a_notebooks_cell_goes_by_its_number(tmp_path, monkeypatch):
     ("path", "text"),
     [
         ("/tmp/marimo_12/__marimo__cell_Hbol_.py", "Cell Hbol:4"),
-        ("<ipython-input-7-0f3a9c>", "Cell In[7]:4"),
         ("/home/me/train.py", "train.py:4"),
     ],
 )

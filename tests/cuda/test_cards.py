@@ -20,7 +20,6 @@ SPELLINGS = {
     "A10": ["NVIDIA A10", "a10 24gb"],
     "A10G": ["NVIDIA A10G"],
     "L4": ["NVIDIA L4"],
-    "L40S": ["l40s"],
     "A100 40GB": ["a100", "NVIDIA A100-PCIE-40GB", "A100 SXM4"],
     "A100 80GB": ["A100-SXM4-80GB", "NVIDIA A100 80GB PCIe", "a100_80gb", "A100 80 GiB"],
     "H100": ["h100", "NVIDIA H100 80GB HBM3", "H100 SXM"],

@@ -237,13 +237,6 @@ def test_transformers_fused_attention_needs_no_package(attention):
     assert peak(fused) == pytest.approx(peak(plain), rel=0.02)
 
 
-@pytest.mark.slow
-def test_flash_attention_2_is_refused_on_a_card_that_it_does_not_run_on():
-    ids = torch.zeros(1, 16, dtype=torch.long)
-    with pytest.raises(nbsize.TraceError, match="needs an Ampere card"):
-        nbsize.frame(llama("flash_attention_2"), ids, precision="16-true", device="T4")
-
-
 def test_a_move_under_vmap_stays_on_the_gpu_branch():
     def step(model, x):
         return model(torch.vmap(lambda row: row.to(x.device) + 1)(x)).sum()

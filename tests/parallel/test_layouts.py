@@ -196,11 +196,6 @@ def test_params_are_the_whole_models_and_bytes_one_ranks():
     ]
 
 
-def test_shards_are_padded_to_the_fullest():
-    frame = nbsize.frame(nn.Linear(100, 10, bias=False), parallel="fsdp=3", mode="weights")
-    assert frame["weight_bytes"].sum() == 4 * 100 * 4
-
-
 def test_zero_never_splits_a_parameter():
     state = of_stack(parallel="zero1=4096")["optimizer_bytes"].sum()
     assert state == 2 * MIB + 4

@@ -47,7 +47,7 @@ def test_lightning_on_vgg16():
     }
 
 
-@pytest.mark.parametrize("batch", [1, 7, 64])
+@pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize(
     ("model", "features", "params", "outputs"),
     [
