@@ -19,8 +19,10 @@ def growth_by_layer(trace: Trace, block_bytes: int = 1) -> Counter[str]:
     An allocator that rounds up to ``block_bytes`` loses a whole block to each leaked scalar.
     """
     exact = _growth(trace, 1)
+    if not exact or block_bytes == 1:
+        return exact
     # Rounding would hide a tensor that grows within its block, so it only ever adds.
-    return max(exact, _growth(trace, block_bytes), key=Counter.total) if exact else exact
+    return max(exact, _growth(trace, block_bytes), key=Counter.total)
 
 
 def _growth(trace: Trace, block_bytes: int) -> Counter[str]:

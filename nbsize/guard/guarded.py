@@ -25,14 +25,12 @@ from nbsize.guard.diversions import Diversions, Target, loaded
 from nbsize.guard.overlay import Overlay
 from nbsize.guard.state import Guard, GuardError, current, refusal_of, under
 from nbsize.introspect.stack import with_causes
-from nbsize.records.trace import UNBOUNDED
+from nbsize.records.trace import UNBOUNDED, Assume
 
 #: How long a thread that the run has started may go on before its files are taken away.
 _GRACE_SECONDS = 2.0
 _NATIVE_WRITE = "write a file or open a connection from native code"
 
-#: Takes a sentence for the notes, and the bytes by which it could raise the peak.
-Assume = Callable[[str, float], None]
 _Result = TypeVar("_Result")
 
 

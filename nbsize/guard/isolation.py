@@ -19,11 +19,12 @@ import torch
 
 from nbsize.guard.apart import forcible
 from nbsize.guard.diversions import Diversions, loaded
-from nbsize.guard.guarded import Assume, guarded, run_guarded, unguarded
+from nbsize.guard.guarded import guarded, run_guarded, unguarded
 from nbsize.guard.random_streams import own_random_streams
 from nbsize.guard.state import current
 from nbsize.introspect import function_modes, private_api, torch_internals, uncompiled
 from nbsize.introspect.patching import diverted, do_nothing, undiverted
+from nbsize.records.trace import Assume
 
 #: Overlapping runs would take each other's diversions for the real functions.
 _ONE_AT_A_TIME = threading.RLock()

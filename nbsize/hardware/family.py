@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nbsize.hardware.allocator import BLOCK_MULTIPLE
 from nbsize.hardware.capacity import Replays
 
 
@@ -42,7 +43,7 @@ NVIDIA = Family(
     device_type="cuda",
     kernels="cuda",
     allocator=Replays,
-    block_bytes=512,
+    block_bytes=BLOCK_MULTIPLE,
     has_host_memory=True,
     steps_by_foreach=True,
     has_nccl=True,

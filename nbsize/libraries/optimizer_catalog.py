@@ -14,6 +14,7 @@ from nbsize.libraries.bitsandbytes import optimizer_names as bitsandbytes
 from nbsize.libraries.extras import require
 from nbsize.libraries.transformers.pretrained import pretrained_parts
 from nbsize.records.errors import one_line, unknown_choice
+from nbsize.records.trace import Assume
 
 TRAINERS_ADAFACTOR = (
     "\"adafactor\" is transformers' Adafactor, as under Trainer. For torch's, which takes less "
@@ -26,8 +27,6 @@ TORCHS_ADAFACTOR = (
 #: transformers' Adafactor holds a weight, its gradient and two temporaries, all in float32.
 _ADAFACTOR_BYTES_PER_ELEMENT = 16
 
-#: Takes a sentence for the notes, and the bytes that it could add to the peak.
-Assume = Callable[[str, float], None]
 _Build = Callable[[nn.Module, list[nn.Parameter], Assume], optim.Optimizer]
 
 #: By a word in its name, why an optimizer takes more than a name, and what to pass instead.

@@ -6,6 +6,7 @@ An allocation is known by its position among the events.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -40,6 +41,8 @@ UNBOUNDED = math.inf
 #: For an assumption that says which job was sized, such as a made-up length. Nothing is missing
 #: from that job, so it adds no margin, and each verdict repeats it.
 PREMISE = Multiple(0)
+#: Takes a sentence for the notes, and the bytes by which it could raise the peak.
+Assume = Callable[[str, float], None]
 #: A file's path and a line's number.
 SourceLine = tuple[str, int]
 #: The shape of the tensor that memory was made for, and the name of its dtype.

@@ -8,8 +8,9 @@ from torch import nn, optim
 from torch.optim import Optimizer
 
 from nbsize.introspect.tensors import tensors_in
-from nbsize.libraries.optimizer_catalog import Assume, ForModel
+from nbsize.libraries.optimizer_catalog import ForModel
 from nbsize.records.errors import CannotTrain, one_line
+from nbsize.records.trace import Assume
 
 #: Optimizers that accept only some parameters: a test for those, and their name in a note.
 _SELECTIVE: dict[Any, tuple[Callable[[torch.Tensor], bool], str]] = {
