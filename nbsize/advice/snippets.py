@@ -50,6 +50,12 @@ _COUNTS = {
         "return (tensors[-1][..., 1:] != -100).sum()  # the last tensor must be the labels"
     ),
 }
+_WITHOUT_LABELS = (
+    "        # Under DDP or FSDP every rank must run every part. A mean over no labels is NaN, so",
+    "        # such a part gets dummy labels, which count for nothing.",
+    "        if not share:",
+    "            part[-1] = part[-1].clamp(min=0)",
+)
 
 _CROSS_ENTROPY = """
 import torch
@@ -121,12 +127,14 @@ def accumulation(size: int, dim: int, mean_over: str | None) -> str:
     """)
     if mean_over is None:
         return f"{loop}\n        compute_loss(*part).backward()"
-    return (
-        f"def count(tensors):  # how many {mean_over} the loss averages over\n"
-        f"    {_COUNTS[mean_over].format(dim=dim)}\n\n{loop}\n"
-        "        if count(part):\n"
-        "            (compute_loss(*part) * count(part) / count(batch)).backward()"
-    )
+    lines = [
+        f"def count(tensors):  # how many {mean_over} the loss averages over",
+        f"    {_COUNTS[mean_over].format(dim=dim)}\n\n{loop}",
+        "        share = count(part) / max(count(batch), 1)",
+        *([] if mean_over == "samples" else _WITHOUT_LABELS),
+        "        (compute_loss(*part) * share).backward()",
+    ]
+    return "\n".join(lines)
 
 
 def checkpointing(names: Sequence[str], *, has_cache: bool) -> str:

@@ -292,6 +292,32 @@ def test_accumulating_over_padded_labels_gives_the_same_gradients(reduction):
     torch.testing.assert_close(model.weight.grad, expected)
 
 
+@pytest.mark.parametrize("labelled", [0, 3])
+def test_a_rank_reduces_the_gradients_of_a_part_without_labels_too(labelled):
+    model, x, y = nn.Linear(8, 5), torch.randn(8, 8), torch.full((8,), -100)
+    y[:labelled] = 1
+    _, code = advised(model, "batch", x, level=2, loss=nn.CrossEntropyLoss(), target=y)
+    reductions = []
+
+    def reduce(state, bucket):
+        reductions.append(bucket.index())
+        (result := torch.futures.Future()).set_result(bucket.buffer())
+        return result
+
+    def loss(logits, y):
+        """Without labels, even its gradient is NaN."""
+        return (-logits.log_softmax(1)[:, 1] * (y != -100)).sum() / (y != -100).sum()
+
+    expected = torch.autograd.grad(loss(model(x), y), model.weight)[0].nan_to_num()
+    with fake_job(2):
+        replica = nn.parallel.DistributedDataParallel(model, init_sync=False)
+        replica.register_comm_hook(None, reduce)
+        run(code, replica)["accumulate"](lambda x, y: loss(replica(x), y), x, y)
+    # The other rank may have labels in all four parts, and would wait for each.
+    assert len(reductions) == 4
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
 def test_accumulating_over_padded_texts_gives_the_same_gradients():
     model, labels = decoder(), ids()
     labels[0, 3:] = labels[1, 50:] = -100
