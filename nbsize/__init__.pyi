@@ -119,7 +119,7 @@ def advise(model: object, /, *inputs: Any, memory: float | str | None = None, cu
     Args:
         model: A `torch.nn.Module` on any device (`meta` included), a Keras 3 model or a pipeline. Or a Hugging Face config, the path of a `config.json` or of a model's folder, or `"hf://org/name"`, from which nbsize builds the model without weights. Or a whole job: a Hugging Face Trainer, or a script from `nbsize.script`.
         *inputs: Example inputs for the model's `forward`, or a DataLoader. Without them or `input_size`, nbsize infers an input from the model's config or its first layers.
-        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that.
+        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that. The name of a GPU here stands for `device`.
         cuda_context: The memory to allow for the CUDA context, such as `"500MiB"`. By default nbsize uses the figure in `nbsize.gpus()`.
         gpus: Find layouts for exactly this many GPUs, among DDP, FSDP2 and tensor, context, expert and pipeline parallelism. The input is then the batch of all the GPUs together.
         kwargs: Keyword arguments for the model's `forward`.
@@ -341,7 +341,7 @@ def max_batch_size(model: object, /, *inputs: Any, memory: float | str | None = 
     Args:
         model: A `torch.nn.Module` on any device (`meta` included), a Keras 3 model or a pipeline. Or a Hugging Face config, the path of a `config.json` or of a model's folder, or `"hf://org/name"`, from which nbsize builds the model without weights. Or a whole job: a Hugging Face Trainer, or a script from `nbsize.script`.
         *inputs: Example inputs for the model's `forward`, or a DataLoader. Without them or `input_size`, nbsize infers an input from the model's config or its first layers.
-        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that.
+        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that. The name of a GPU here stands for `device`.
         cuda_context: The memory to allow for the CUDA context, such as `"500MiB"`. By default nbsize uses the figure in `nbsize.gpus()`.
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.
@@ -393,7 +393,7 @@ def max_sequence_length(model: object, /, *inputs: Any, memory: float | str | No
     Args:
         model: A `torch.nn.Module` on any device (`meta` included), a Keras 3 model or a pipeline. Or a Hugging Face config, the path of a `config.json` or of a model's folder, or `"hf://org/name"`, from which nbsize builds the model without weights. Or a whole job: a Hugging Face Trainer, or a script from `nbsize.script`.
         *inputs: Example inputs for the model's `forward`, or a DataLoader. Without them or `input_size`, nbsize infers an input from the model's config or its first layers.
-        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that.
+        memory: The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the GPU that `device` names, and is capped at that. The name of a GPU here stands for `device`.
         cuda_context: The memory to allow for the CUDA context, such as `"500MiB"`. By default nbsize uses the figure in `nbsize.gpus()`.
         kwargs: Keyword arguments for the model's `forward`.
         mode (Literal["train", "eval"]): Size a training step or an inference pass. `generate` implies `"eval"`. Default: `"train"`.

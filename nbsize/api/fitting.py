@@ -7,6 +7,8 @@ from typing import Any
 import pandas as pd
 
 from nbsize.api.sizers import Found, sizer_for
+from nbsize.hardware.card_names import parse_budget
+from nbsize.hardware.device import Hardware
 from nbsize.jobs.session import as_job
 from nbsize.options.declared import ONE_PASS_OPTIONS
 from nbsize.options.keywords import documented
@@ -40,6 +42,7 @@ def max_batch_size(
     """
     if options.get("batch_size") is not None:
         raise TypeError("max_batch_size finds batch_size, so it cannot be given one.")
+    memory, options = _with_card_as_device(memory, options)
     sizer = sizer_for(model, inputs, kwargs)
     return _answer(sizer.max_batch_size(options, (memory, cuda_context)))
 
@@ -71,8 +74,19 @@ def max_sequence_length(
     """
     if options.get("sequence_length") is not None:
         raise TypeError("max_sequence_length finds sequence_length, so it cannot be given one.")
+    memory, options = _with_card_as_device(memory, options)
     sizer = sizer_for(model, inputs, kwargs)
     return _answer(sizer.max_sequence_length(options, (memory, cuda_context)))
+
+
+def _with_card_as_device(
+    memory: float | str | None, options: dict[str, Any]
+) -> tuple[float | str | None, dict[str, Any]]:
+    """``memory="T4"`` means ``device="T4"``, since a card's kernels matter as well as its size."""
+    card = None if memory is None else parse_budget(memory)
+    if isinstance(card, Hardware) and options.get("device") in (None, memory, card.name):
+        return None, options | {"device": memory}
+    return memory, options
 
 
 def _answer(found: Found) -> int:
@@ -118,6 +132,7 @@ def advise(
     Raises:
         TraceError: The model's memory is unknown, or it leaks memory at every step.
     """
+    memory, options = _with_card_as_device(memory, options)
     limits = memory, cuda_context
     if gpus is None:
         return sizer_for(model, inputs, kwargs).advise(options, limits)

@@ -38,7 +38,7 @@ _PARAMETERS = {
     "`input_size`, nbsize infers an input from the model's config or its first layers.",
     "kwargs": "Keyword arguments for the model's `forward`.",
     "memory": 'The budget, as bytes or as text such as `"24GiB"`. It defaults to the memory of the '
-    "GPU that `device` names, and is capped at that.",
+    "GPU that `device` names, and is capped at that. The name of a GPU here stands for `device`.",
     "cuda_context": 'The memory to allow for the CUDA context, such as `"500MiB"`. By default '
     "nbsize uses the figure in `nbsize.gpus()`.",
 }

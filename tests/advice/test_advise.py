@@ -245,9 +245,12 @@ def test_a_loss_that_cannot_be_chunked_is_named():
     assert says(advice, "Computing it in chunks would save")
 
 
-def test_a_card_in_place_of_a_budget_is_pointed_to_device():
+@pytest.mark.parametrize("search", [nbsize.advise, nbsize.max_batch_size])
+def test_a_card_in_place_of_a_budget_is_the_device(search):
+    model, given = blocks(1), {"input_size": (1, 2**16, 256)}
+    assert str(search(model, memory="T4", **given)) == str(search(model, device="T4", **given))
     with pytest.raises(ValueError, match='Pass device="T4"'):
-        nbsize.advise(blocks(), memory="T4")
+        search(model, memory="T4", device="H100", **given)
 
 
 @pytest.mark.parametrize(("norm", "dims"), [(nn.LazyBatchNorm1d, 1), (nn.LazyBatchNorm3d, 3)])
