@@ -10,7 +10,7 @@ import numpy as np
 
 from nbsize.analysis.flop_counts import StepFlops
 from nbsize.analysis.liveness import NEVER, Schedule
-from nbsize.hardware.capacity import EMPTY_CACHE
+from nbsize.hardware.allocator import EMPTY_CACHE
 from nbsize.records.trace import (
     Allocation,
     Form,

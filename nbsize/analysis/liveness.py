@@ -6,7 +6,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from nbsize.hardware.capacity import EMPTY_CACHE, Request
+from nbsize.hardware.allocator import EMPTY_CACHE, Request
 
 #: When an allocation that outlives the pass dies.
 NEVER = 2**62

@@ -9,7 +9,8 @@ from nbsize.analysis.classify import Footprint
 from nbsize.analysis.liveness import Schedule
 from nbsize.analysis.margin import ERROR_BY_FAMILY, Doubts, Error
 from nbsize.analysis.verdict import JobPeak, Need, host_doubt, judge
-from nbsize.hardware.capacity import Replays, Request
+from nbsize.hardware.allocator import Request
+from nbsize.hardware.capacity import Replays
 from nbsize.hardware.device import Hardware
 from nbsize.hardware.metal_heaps import HeapReplays
 from nbsize.records.paths import with_short_paths

@@ -1,47 +1,19 @@
 """Replays a sequence of requests in the allocator, to learn how much memory it takes."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
 
-from nbsize.hardware.allocator import UNLIMITED, CachingAllocator, OutOfMemory
+from nbsize.hardware.allocator import UNLIMITED, CachingAllocator, OutOfMemory, Request, Streams
 from nbsize.hardware.allocator_settings import AllocatorSettings
 from nbsize.hardware.expandable import ExpandableAllocator
 
-#: An allocation as ``(key, bytes)``, a free as ``(key, None)``, or ``(EMPTY_CACHE, None)``.
-Request = tuple[Hashable, int | None]
-#: A call of ``torch.cuda.empty_cache()``. It is also the name of that op in a trace.
-EMPTY_CACHE = "empty_cache"
-#: By key, the stream of each allocation that is not on the default one.
-Streams = Mapping[Any, int]
 #: The search for the least capacity stops within this fraction of it.
 _TOLERANCE = 0.005
 #: Each of its tries goes down by this fraction of the range that is left.
 _STRIDE = 1 / 8
-
-
-class Allocator(Protocol):
-    most_reserved: int
-
-    def allocate(self, nbytes: int, stream: int, /) -> Any: ...
-    def free(self, allocated: Any, /) -> None: ...
-    def empty_cache(self) -> None: ...
-
-
-def replay(
-    requests: Sequence[Request], allocator: Allocator, streams: Streams | None = None
-) -> int:
-    """The most that the allocator reserves. Raises ``OutOfMemory``."""
-    spans: dict[Hashable, Any] = {}
-    allocate, free, stream_of = allocator.allocate, allocator.free, (streams or {}).get
-    for key, nbytes in requests:
-        if nbytes is not None:
-            spans[key] = allocate(nbytes, stream_of(key, 0))
-        elif key == EMPTY_CACHE:
-            allocator.empty_cache()
-        else:
-            free(spans.pop(key))
-    return allocator.most_reserved
+#: A replay saves the allocator's state about this many times, for later replays to go on from.
+_SAVES = 16
+_FEWEST_REQUESTS_PER_SAVE = 200
 
 
 class Replays:
@@ -61,17 +33,11 @@ class Replays:
         streams: Streams | None = None,
     ) -> None:
         """``live`` is the most that is in use at once, under which there is no need to look."""
-        self._live = live
-        makers: list[Callable[[int], CachingAllocator]] = [
-            functools.partial(CachingAllocator, settings, descends=descends)
-            for descends in (False, True)
-        ]
         if settings.is_expandable:
-            makers = [functools.partial(ExpandableAllocator, settings)]
-        self._runs = [
-            _Replayer(functools.partial(replay, requests, streams=streams), make, live)
-            for make in makers
-        ]
+            allocators: list[CachingAllocator] = [ExpandableAllocator(settings)]
+        else:
+            allocators = [CachingAllocator(settings, descends=item) for item in (False, True)]
+        self._runs = [_Replayer(requests, streams, allocator, live) for allocator in allocators]
 
     @property
     def unhurried(self) -> int:
@@ -88,38 +54,54 @@ class Replays:
         """
         least = 0
         for run in self._runs:
-            least = max(least, run.search(is_enough))
+            least = max(least, run.search(is_enough, least))
             if is_enough and not is_enough(least):
                 break
         return least
 
 
 class _Replayer:
+    """Replays under different capacities run alike until one finds no room, which is mostly late.
+
+    Each replay therefore goes on from the furthest saved state that it would have reached itself.
+    """
+
     def __init__(
         self,
-        run: Callable[[CachingAllocator], int],
-        make: Callable[[int], CachingAllocator],
+        requests: Sequence[Request],
+        streams: Streams | None,
+        allocator: CachingAllocator,
         live: int,
     ) -> None:
-        self._run, self._make, self._live = run, make, live
+        self._requests, self._streams, self._live = requests, streams, live
+        #: By the capacities that lead to it, the furthest state and how many requests it has had.
+        self._saved = {allocator.alike_capacities(): (allocator, 0)}
 
     @functools.cached_property
     def unhurried(self) -> int:
-        return max(self._run(self._make(UNLIMITED)), self._live)
+        return max(self._replay(UNLIMITED), self._live)
 
     def reserved_within(self, capacity: int) -> int | None:
         """The most that is reserved under ``capacity``, or None if memory runs out."""
-        if capacity >= self.unhurried:
-            return self.unhurried
         try:
-            return self._run(self._make(capacity))
+            return self._replay(capacity)
         except OutOfMemory:
             return None
 
-    def search(self, is_enough: Callable[[int], bool] | None) -> int:
+    def _replay(self, capacity: int) -> int:
+        usable = (state for capacities, state in self._saved.items() if capacity in capacities)
+        saved, done = max(usable, key=lambda state: state[1])
+        allocator = saved.copy(capacity)
+        length = max(len(self._requests) // _SAVES + 1, _FEWEST_REQUESTS_PER_SAVE)
+        for start in range(done, len(self._requests), length):
+            allocator.replay(self._requests[start : start + length], self._streams)
+            self._saved[allocator.alike_capacities()] = allocator.copy(capacity), start + length
+        return allocator.most_reserved
+
+    def search(self, is_enough: Callable[[int], bool] | None, needed_anyway: int) -> int:
         """A replay stands for every capacity from its own down to the most that it reserved."""
         too_small, works = self._live, self.unhurried
-        while too_small < (just_under := int(works * (1 - _TOLERANCE))):
+        while works > needed_anyway and too_small < (just_under := int(works * (1 - _TOLERANCE))):
             if is_enough and (is_enough(works) or not is_enough(too_small)):
                 break
             # Most steps leave little to give back, which one try just under the top shows.

@@ -8,12 +8,11 @@ machine of any size, and there is no smaller capacity to search for, as there is
 import functools
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from nbsize.hardware.allocator import MIB
+from nbsize.hardware.allocator import EMPTY_CACHE, MIB, Request, Streams
 from nbsize.hardware.allocator_settings import AllocatorSettings
-from nbsize.hardware.capacity import Request, Streams, replay
 from nbsize.records.units import round_up
 
 ALIGNMENT = 256
@@ -79,7 +78,19 @@ class PlacedBuffers:
         self.reserved = self.most_reserved = self._addresses_used = 0
         self._pools = _Pool(ALIGNMENT), _Pool(_LARGEST_SMALL)
 
-    def allocate(self, nbytes: int, stream: int = 0) -> _Block:
+    def replay(self, requests: Sequence[Request]) -> int:
+        """The most that it has reserved after these requests."""
+        blocks: dict[Hashable, _Block] = {}
+        for key, nbytes in requests:
+            if nbytes is not None:
+                blocks[key] = self.allocate(nbytes)
+            elif key == EMPTY_CACHE:
+                self.empty_cache()
+            else:
+                self.free(blocks.pop(key))
+        return self.most_reserved
+
+    def allocate(self, nbytes: int) -> _Block:
         size = round_up(nbytes, ALIGNMENT)
         if size > _LARGEST_SMALL:
             bucket = round_up(size, 2 ** (size.bit_length() - 1) // _BUCKETS)
@@ -149,7 +160,7 @@ class WholeBuffers(PlacedBuffers):
     Metal places new buffers in a heap, and is taken to do that as torch now does.
     """
 
-    def allocate(self, nbytes: int, stream: int = 0) -> _Block:
+    def allocate(self, nbytes: int) -> _Block:
         size = round_up(nbytes, ALIGNMENT)
         pool = self._pools[size > _LARGEST_SMALL]
         cached = pool.cached.best_fit(size)
@@ -188,7 +199,7 @@ class HeapReplays:
 
     @functools.cached_property
     def unhurried(self) -> int:
-        reserved = (replay(self._requests, make()) for make in (PlacedBuffers, WholeBuffers))
+        reserved = (make().replay(self._requests) for make in (PlacedBuffers, WholeBuffers))
         return max(self._live, *reserved)
 
     def least_capacity(self, is_enough: Callable[[int], bool] | None = None) -> int:

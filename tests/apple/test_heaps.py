@@ -2,8 +2,8 @@
 
 import pytest
 
+from nbsize.hardware.allocator import EMPTY_CACHE
 from nbsize.hardware.allocator_settings import AllocatorSettings
-from nbsize.hardware.capacity import EMPTY_CACHE, replay
 from nbsize.hardware.metal_heaps import HeapReplays, PlacedBuffers, WholeBuffers
 
 MIB = 2**20
@@ -17,7 +17,7 @@ def requests(text):
 
 
 def reserved(allocator, text):
-    return replay(requests(text), allocator()) / MIB
+    return allocator().replay(requests(text)) / MIB
 
 
 @BOTH

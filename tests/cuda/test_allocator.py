@@ -1,5 +1,6 @@
 """The replay of the caching allocator, by hand."""
 
+import random
 from contextlib import suppress
 from itertools import pairwise
 
@@ -9,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbsize
-from nbsize.hardware import capacity
 from nbsize.hardware.allocator import GRAPH_POOL, MIB, UNLIMITED, CachingAllocator, OutOfMemory
 from nbsize.hardware.allocator_settings import parse_settings
-from nbsize.hardware.capacity import Replays
+from nbsize.hardware.capacity import Replays, _Replayer
 from nbsize.hardware.expandable import ExpandableAllocator
 from tests.awkward_models import Net
 
@@ -26,7 +26,7 @@ def new_allocator(text="", capacity=UNLIMITED, **more):
 
 
 def replay(steps, **settings):
-    return capacity.replay(steps, new_allocator(**settings))
+    return new_allocator(**settings).replay(steps)
 
 
 def requests(*steps):
@@ -65,7 +65,12 @@ def test_reserved(steps, reserved):
 
 def test_blocks_round_to_512_bytes_and_a_small_rest_is_not_split_off():
     allocator = new_allocator()
-    assert [allocator.allocate(size).size for size in (1, 513, 11 * MIB)] == [512, 1024, 12 * MIB]
+    allocator.replay(enumerate([1, 513, 11 * MIB]))
+    assert [end - start for start, end, _ in allocator.in_use.values()] == [512, 1024, 12 * MIB]
+
+
+def test_an_empty_tensor_takes_nothing():
+    assert replay(requests(("a", 0), ("b", 12), "a")) == 12 * MIB
 
 
 def test_under_pressure_unused_segments_go_back_but_split_ones_cannot():
@@ -106,9 +111,7 @@ def test_settings(text, steps, reserved):
 
 def test_under_pressure_an_oversize_span_goes_back_before_any_other():
     allocator = new_allocator("max_split_size_mb:64", capacity=140 * MIB)
-    for span in [allocator.allocate(size * MIB) for size in (100, 12)]:
-        allocator.free(span)
-    allocator.allocate(40 * MIB)
+    allocator.replay(requests(("a", 100), ("b", 12), "a", "b", ("c", 40)))
     assert allocator.reserved == (12 + 40) * MIB
 
 
@@ -193,24 +196,47 @@ def test_a_budget_above_one_that_works_does_not_fit_on_that_account():
     st.lists(st.tuples(st.integers(1, 50 * MIB), st.none() | st.integers(0, 99)), max_size=40),
 )
 def test_live_spans_never_overlap_or_exceed_what_is_reserved(text, capacity_mib, steps):
-    allocator, live = new_allocator(text, capacity_mib * MIB), []
-    for size, victim in steps:
+    allocator = new_allocator(text, capacity_mib * MIB)
+    live = allocator.in_use
+    for key, (size, victim) in enumerate(steps):
         with suppress(OutOfMemory):
-            live.append(allocator.allocate(size))
-            assert live[-1].size >= size
+            allocator.replay([(key, size)])
+            assert live[key][1] - live[key][0] >= size
         if victim is not None and live:
-            allocator.free(live.pop(victim % len(live)))
-        for pool in {id(span.pool) for span in live}:
-            ends = sorted((s.address, s.address + s.size) for s in live if id(s.pool) == pool)
+            allocator.replay([(list(live)[victim % len(live)], None)])
+        for pool in {pool for *_, pool in live.values()}:
+            ends = sorted((start, end) for start, end, other in live.values() if other == pool)
             assert all(end <= start for (_, end), (start, _) in pairwise(ends))
-        assert sum(span.size for span in live) <= allocator.reserved <= capacity_mib * MIB
+        in_use = sum(end - start for start, end, _ in live.values())
+        assert in_use <= allocator.reserved <= capacity_mib * MIB
+
+
+@pytest.mark.parametrize("text", ["", EXPANDABLE, "max_split_size_mb:20"])
+def test_going_on_from_a_saved_state_equals_a_replay_from_the_start(text):
+    draw, steps, alive = random.Random(0), [], []
+    for key in range(800):
+        steps.append((key, draw.randint(1, 20 + key // 8) * draw.choice([MIB, MIB, 4096])))
+        alive.append(key)
+        for _ in range(len(alive) if key % 90 == 0 else draw.random() < 0.9):
+            steps.append((alive.pop(draw.randrange(len(alive))), None))
+
+    def from_the_start(capacity):
+        with suppress(OutOfMemory):
+            return replay(steps, text=text, capacity=capacity)
+
+    replayer = _Replayer(steps, None, new_allocator(text), 0)
+    capacities = [replayer.unhurried * n // 100 for n in draw.sample(range(60, 100), 40)]
+    expected = list(map(from_the_start, capacities))
+    assert None in expected
+    assert len(set(expected)) > 2
+    assert list(map(replayer.reserved_within, capacities)) == expected
 
 
 @pytest.mark.parametrize("text", ["", EXPANDABLE])
 def test_the_pool_of_cuda_graphs_is_never_given_back(text):
     steps = requests(("in graph", 40), "in graph", ("outside", 60))
-    assert capacity.replay(steps, new_allocator(text, 60 * MIB), {"in graph": 1}) == 60 * MIB
+    assert new_allocator(text, 60 * MIB).replay(steps, {"in graph": 1}) == 60 * MIB
     with pytest.raises(OutOfMemory):
-        capacity.replay(steps, new_allocator(text, 99 * MIB), {"in graph": GRAPH_POOL})
-    pooled = capacity.replay(steps, new_allocator(text, 100 * MIB), {"in graph": GRAPH_POOL})
+        new_allocator(text, 99 * MIB).replay(steps, {"in graph": GRAPH_POOL})
+    pooled = new_allocator(text, 100 * MIB).replay(steps, {"in graph": GRAPH_POOL})
     assert pooled == 100 * MIB

@@ -7,7 +7,6 @@ from torch import nn
 import nbsize
 from nbsize.hardware.allocator import CachingAllocator
 from nbsize.hardware.allocator_settings import parse_settings
-from nbsize.hardware.capacity import replay
 from nbsize.hardware.expandable import ExpandableAllocator
 
 MIB = 2**20
@@ -17,10 +16,10 @@ MIB = 2**20
 def test_a_stream_does_not_reuse_anothers_memory(allocator):
     requests = [("first", 40 * MIB), ("first", None), ("second", 40 * MIB)]
     settings = parse_settings("allocator", "")
-    assert replay(requests, allocator(settings)) == 40 * MIB
-    assert replay(requests, allocator(settings), {"second": 1}) == 80 * MIB
+    assert allocator(settings).replay(requests) == 40 * MIB
+    assert allocator(settings).replay(requests, {"second": 1}) == 80 * MIB
     # It is given back when memory is short.
-    assert replay(requests, allocator(settings, 50 * MIB), {"second": 1}) == 40 * MIB
+    assert allocator(settings, 50 * MIB).replay(requests, {"second": 1}) == 40 * MIB
 
 
 def test_fsdp_gathers_on_a_stream_of_its_own():

@@ -10,7 +10,7 @@ from nbsize.dry_run.context import DryRun
 from nbsize.dry_run.gpu import queries
 from nbsize.dry_run.gpu.machine import Machine
 from nbsize.dry_run.gpu.memory import Meter
-from nbsize.hardware.capacity import EMPTY_CACHE
+from nbsize.hardware.allocator import EMPTY_CACHE
 from nbsize.introspect.patching import do_nothing
 from nbsize.records.units import format_bytes
 from nbsize.tracer.cuda.queries import WITHOUT_GPU, constant

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbsize.dry_run.gpu.spaces import JobSpaces
-from nbsize.hardware.allocator import BLOCK_MULTIPLE
-from nbsize.hardware.capacity import EMPTY_CACHE
+from nbsize.hardware.allocator import BLOCK_MULTIPLE, EMPTY_CACHE
 from nbsize.hardware.device import Hardware
 from nbsize.records.trace import Allocation, Free
 from nbsize.records.units import format_bytes, round_up

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from nbsize.hardware.allocator import EMPTY_CACHE
 from nbsize.hardware.amd_cards import is_torch_for_rocm
-from nbsize.hardware.capacity import EMPTY_CACHE
 from nbsize.hardware.device import Hardware
 from nbsize.introspect import torch_internals
 from nbsize.introspect.patching import diverted
