@@ -213,19 +213,19 @@ def test_live_spans_never_overlap_or_exceed_what_is_reserved(text, capacity_mib,
 
 @pytest.mark.parametrize("text", ["", EXPANDABLE, "max_split_size_mb:20"])
 def test_going_on_from_a_saved_state_equals_a_replay_from_the_start(text):
-    draw, steps, alive = random.Random(0), [], []
-    for key in range(800):
-        steps.append((key, draw.randint(1, 20 + key // 8) * draw.choice([MIB, MIB, 4096])))
-        alive.append(key)
-        for _ in range(len(alive) if key % 90 == 0 else draw.random() < 0.9):
-            steps.append((alive.pop(draw.randrange(len(alive))), None))
+    draw, steps = random.Random(0), []
+    # Each batch of tensors is larger than the last, so the cache fills with what fits none of them.
+    for batch in range(12):
+        keys = [(batch, index) for index in range(40)]
+        steps += [(key, (12 + 4 * batch) * MIB + draw.randrange(4 * MIB)) for key in keys]
+        steps += [(key, None) for key in draw.sample(keys, 38)]
 
     def from_the_start(capacity):
         with suppress(OutOfMemory):
             return replay(steps, text=text, capacity=capacity)
 
     replayer = _Replayer(steps, None, new_allocator(text), 0)
-    capacities = [replayer.unhurried * n // 100 for n in draw.sample(range(60, 100), 40)]
+    capacities = [replayer.unhurried * n // 100 for n in draw.sample(range(1, 100), 30)]
     expected = list(map(from_the_start, capacities))
     assert None in expected
     assert len(set(expected)) > 2
