@@ -43,6 +43,9 @@ def named_tensors(
 def tensors_in(value: Any, inside: Callable[[Any], Members] | None = None) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
+    is_sequence = inside is None and type(value) in (list, tuple)
+    if is_sequence and all(isinstance(item, torch.Tensor) for item in value):
+        return list(value)
     return [tensor for _, tensor in named_tensors(value, inside=inside)]
 
 

@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 from torch import nn
@@ -173,29 +173,56 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 # Modules
 
+_Member = TypeVar("_Member")
 #: The attributes that every module has, none of which is the user's.
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
 #: Those of them that hold its children and its parameters.
 MEMBER_TABLES = ("_modules", "_parameters")
+_OTHER_TABLES = [
+    name
+    for name, item in vars(nn.Module()).items()
+    if isinstance(item, dict) and name not in MEMBER_TABLES
+]
 
 
 def is_initialised(module: nn.Module) -> bool:
     return hasattr(module, "_modules")
 
 
+def has_buffers_or_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _OTHER_TABLES))
+
+
+def _members(table: Mapping[str, _Member | None]) -> list[tuple[str, _Member]]:
+    # Most are empty, and this runs many times for each module.
+    return [(name, value) for name, value in table.items() if value is not None] if table else []
+
+
 @READING.uses("torch.nn.Module", "_parameters")
 def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [(name, value) for name, value in module._parameters.items() if value is not None]
+    return _members(module._parameters)
 
 
 @READING.uses("torch.nn.Module", "_buffers")
 def own_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [(name, value) for name, value in module._buffers.items() if value is not None]
+    return _members(module._buffers)
 
 
 @READING.uses("torch.nn.Module", "_modules")
 def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(name, value) for name, value in module._modules.items() if value is not None]
+    return _members(module._modules)
+
+
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """What ``model.modules()`` gives, several times as fast, since it spells out no names."""
+    found: dict[int, nn.Module] = {}
+    pending: list[nn.Module | None] = [model]
+    while pending:
+        if (module := pending.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            if module._modules:
+                pending += reversed(list(module._modules.values()))
+    return list(found.values())
 
 
 @TRACING.uses("torch.nn.Module", "_apply")
@@ -232,7 +259,7 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a ``torch.compile`` wrapper."""
     if descends_from(module, "torch", "OptimizedModule"):
         COMPILED.require()
-    return dict(own_children(module)).get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -18,6 +18,8 @@ from nbsize.introspect.patching import diverted
 from nbsize.introspect.tensors import tensors_in
 
 _GROUPS = "diffusers.hooks.group_offloading"
+#: The attributes in which accelerate and diffusers keep a layer's hooks.
+_HOOK_NAMES = frozenset({"_hf_hook", "_diffusers_hook"})
 #: By module and function, the code that means the host, whatever device it has been given.
 SENDS_TO_HOST = frozenset({(_GROUPS, "_offload_to_memory"), (_GROUPS, "_offload_to_disk")})
 #: The modules whose copies of tensors are copies of weights.
@@ -43,6 +45,8 @@ class _Files(dict[str, torch.Tensor]):
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether hooks move this layer's weights, or those of the layers in it."""
+    if vars(module).keys().isdisjoint(_HOOK_NAMES):
+        return False
     return bool(_groups(module)) or any(
         _moves_whole_model(hook) or _loads_weights(hook) for hook in _accelerates_hooks(module)
     )

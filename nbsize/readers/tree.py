@@ -18,7 +18,7 @@ from nbsize.records.schema import ROOT
 LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Node:
     name: str
     module: nn.Module

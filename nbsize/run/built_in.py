@@ -3,8 +3,7 @@
 Leaving such an option out does not switch it off, so a frame's notes name each of them.
 """
 
-from torch import nn
-
+from nbsize.introspect.torch_internals import modules_in
 from nbsize.libraries import offloading, peft
 from nbsize.libraries.fused import liger
 from nbsize.models.pipelines import PipelineSource
@@ -17,7 +16,7 @@ from nbsize.run.passes import Passes
 
 def of_model(source: Source) -> list[str]:
     """The options that show in the model as it was given."""
-    modules = list(nn.Module.modules(source.module))
+    modules = modules_in(source.module)
     vae = getattr(source.pipeline, "vae", None) if isinstance(source, PipelineSource) else None
     found = {
         "offload": any(map(offloading.has_hooks, modules)),

@@ -22,7 +22,8 @@ REGROUPED = "In nbsize's copy of your optimizer, the adapters replace the frozen
 
 def build_optimizers(choice: Any, model: nn.Module, assume: Assume) -> list[optim.Optimizer]:
     """Call this after backward. If ``choice`` is an optimizer, it must be a copy of the user's."""
-    parameters = [parameter for parameter in nn.Module.parameters(model) if parameter.requires_grad]
+    everything = list(nn.Module.parameters(model))
+    parameters = [parameter for parameter in everything if parameter.requires_grad]
     if not parameters:
         raise CannotTrain("No parameter requires grad.")
     if isinstance(choice, optim.Optimizer):
@@ -41,7 +42,7 @@ def build_optimizers(choice: Any, model: nn.Module, assume: Assume) -> list[opti
         optimizers = [choice.build(model, parameters, assume)]
     else:
         optimizers = [_construct(choice, parameters)]
-    ours = {id(parameter) for parameter in nn.Module.parameters(model)}
+    ours = set(map(id, everything))
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             # Any other tensor may be the user's own, which must not be stepped.

@@ -200,11 +200,11 @@ class Holders:
         self._recorder.record_frees()
 
     def find_gradients(self) -> None:
-        self._label_parameters()
+        parameters = self._label_parameters()
         owners = [(INPUT, tensor) for tensor in self.differentiable_inputs]
         gradients = [
             (layer, tensor.grad)
-            for layer, tensor in [*owners, *reversed(list(owned_parameters(self.nodes())))]
+            for layer, tensor in [*owners, *parameters]
             if tensor.is_leaf and tensor.grad is not None
         ]
         self.layers_with_gradients.update(layer for layer, _ in gradients)
@@ -285,11 +285,16 @@ class Holders:
         )
         return records[0].layer if records else ROOT
 
-    def _label_parameters(self) -> None:
-        """Charge each parameter to its layer. Shared storage goes to its first owner."""
-        for layer, parameter in reversed(list(owned_parameters(self.nodes()))):
+    def _label_parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """Charge each parameter to its layer. Shared storage goes to its first owner.
+
+        Returns the parameters with their layers, last first.
+        """
+        parameters = list(owned_parameters(self.nodes()))[::-1]
+        for layer, parameter in parameters:
             for record in self._recorder.records_of(parameter):
                 record.layer = layer
+        return parameters
 
     def _attribute_tensors(
         self, inventory: Inventory

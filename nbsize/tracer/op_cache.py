@@ -175,6 +175,9 @@ def work_out(call: OpCall, rules: KernelRules) -> Effect:
     name = op.overloadpacket.__name__
     returns = map_tensors(result, returned)
     is_new = type(returns) is Result and returns.storage >= len(inputs)
+    scratch_bytes = rules.scratch_bytes(op, returned, args, kwargs)
+    # A third of all calls only make views, which the trace leaves out.
+    is_recorded = bool(new_storages or written or scratch_bytes)
     return Effect(
         call,
         op.name(),
@@ -182,9 +185,9 @@ def work_out(call: OpCall, rules: KernelRules) -> Effect:
         new_storages,
         written=() if torch.Tag.inplace_view in op.tags else written,
         reshaped=reshaped,
-        scratch_bytes=rules.scratch_bytes(op, returned, args, kwargs),
-        allowance=allowance_for(rules, op, returned, args, kwargs),
-        flops=count_flops(op, returned, args, kwargs),
+        scratch_bytes=scratch_bytes,
+        allowance=allowance_for(rules, op, returned, args, kwargs) if is_recorded else None,
+        flops=count_flops(op, returned, args, kwargs) if is_recorded else 0,
         reads_values=not (name.endswith("_like") or name.startswith("new_")),
         makes_one_tensor=is_new and len(new_storages) == 1 and not reshaped,
     )

@@ -27,7 +27,7 @@ from nbsize.tracer.phantom import (
 )
 from nbsize.tracer.position import Position
 from nbsize.tracer.spaces import Residence, Spaces
-from nbsize.tracer.storage import PhantomStorage, StorageRecord, Version, storage_of
+from nbsize.tracer.storage import PhantomStorage, StorageRecord, Version, record_of, storage_of
 from nbsize.tracer.values.reads import ValueReads
 
 
@@ -197,6 +197,8 @@ class Recorder:
 
     def records_of(self, tensor: torch.Tensor) -> list[StorageRecord]:
         """As ``records_in``, but a real tensor gives the record that stands for its storage."""
+        if isinstance(tensor, Phantom):
+            return [record_of(tensor)]
         # The wrappers of `vmap` and `grad` have no storage of their own.
         tensor = torch_internals.without_transforms(tensor)
         is_real = not torch_internals.overrides_dispatch(type(tensor))

@@ -1,5 +1,6 @@
 """What is done to every twin, weightless or real, between copying it and running it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from nbsize.introspect.patching import do_nothing
 from nbsize.libraries import quirks
 from nbsize.libraries.prequantized.target import has_fixed_dtypes
 from nbsize.readers.tree import Node
-from nbsize.tracer.op_cache import layout_of, storage_key
+from nbsize.tracer.op_cache import Layout, layout_of, storage_key
 from nbsize.tracer.phantom import Phantom
 from nbsize.twin.copying import Copier
 
@@ -34,14 +35,15 @@ def retie(model: nn.Module, copy: Copier, assume: Callable[[str], None]) -> None
 
     accelerate's ``init_empty_weights`` turns a tied weight into two, until it is loaded.
     """
-    first: dict[tuple[Any, ...], torch.Tensor] = {}
-    for parameter in nn.Module.parameters(model):
-        if (
-            type(parameter) is nn.Parameter
-            and parameter.is_meta
-            and parameter.layout == torch.strided
-        ):
-            same = first.setdefault((storage_key(parameter), layout_of(parameter)), parameter)
+    by_storage = defaultdict(list)
+    for module in torch_internals.modules_in(model):
+        for _, item in torch_internals.own_parameters(module):
+            if type(item) is nn.Parameter and item.is_meta and item.layout == torch.strided:
+                by_storage[storage_key(item)].append(item)
+    for sharers in (items for items in by_storage.values() if len(items) > 1):
+        first: dict[Layout, torch.Tensor] = {}
+        for parameter in sharers:
+            same = first.setdefault(layout_of(parameter), parameter)
             if same is not parameter:
                 copy.treat_as(parameter, same)
                 assume(RETIED)

@@ -75,8 +75,10 @@ def give_packed_tensors(module: nn.Module) -> None:
 
     The library's own quantization would leave the copy's code tables in its global caches.
     """
-    weights: list[Any] = [weight for _, weight in torch_internals.own_parameters(module)]
-    for weight in filter(is_pending, weights):
+    weight: Any
+    for _, weight in torch_internals.own_parameters(module):
+        if not is_pending(weight):
+            continue
         data, layout = _future_layout(weight)
         made = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
         shape, dtype = weight.shape, weight.dtype
@@ -143,6 +145,8 @@ def _add(reading: Reading, name: str, weight: Weight, scales: dict[str, Any]) ->
 
 
 def is_pending(weight: Any) -> bool:
+    if not descends_from(weight, "bitsandbytes"):
+        return False
     if _is(weight, "Int8Params"):
         return weight.is_floating_point() and not weight.has_fp16_weights
     return _is(weight, "Params4bit") and not weight.bnb_quantized and weight.quant_state is None

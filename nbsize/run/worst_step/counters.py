@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from nbsize.introspect import torch_internals
-from nbsize.run.worst_step.run_variables import Variable, variables_in
+from nbsize.run.worst_step.run_variables import Variable, plain_settings, variables_in
 from nbsize.run.worst_step.watched_ints import VISITS, WARM_UP, Tally, Trigger, WatchedInt
 from nbsize.steps.workload import Run
 
@@ -57,7 +57,11 @@ class Counters:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        variables = list(variables_in(run))
+        found = ((node.module, plain_settings(node.module)) for node in run.nodes)
+        #: Most layers hold only a few integers. They are not searched unless one of those changes.
+        self._plain = [(layer, settings) for layer, settings in found if settings is not None]
+        self._settings = {id(vars(layer)): settings for layer, settings in self._plain}
+        variables = list(variables_in(run, (layer for layer, _ in self._plain)))
         self._before = {item.path: _reading(value) for item, value in _candidates(variables)}
         self._tallies: list[Tally] = []
         self._tensors: list[Variable] = []
@@ -74,9 +78,9 @@ class Counters:
     def watch(self) -> bool:
         """After the first round. Returns whether they call for a second."""
         is_needed = False
-        variables = list(variables_in(self._run))
+        variables = self._variables_that_may_have_changed()
         for variable, value in _candidates(variables):
-            before = self._before.get(variable.path)
+            before = self._first_reading(variable)
             is_likely = before is not None or _is_named_like_one(variable)
             # Most new integers are settings. A new counter has counted one step at most.
             if _reading(value) == before or not (is_likely or value in (0, 1)):
@@ -90,6 +94,15 @@ class Counters:
                 self._tensors.append(variable)
         self._watch_lengths(variables)
         return is_needed
+
+    def _variables_that_may_have_changed(self) -> list[tuple[Variable, Any]]:
+        same = (layer for layer, settings in self._plain if plain_settings(layer) == settings)
+        return list(variables_in(self._run, same))
+
+    def _first_reading(self, variable: Variable) -> Any:
+        """From before the first round. None if there was no such variable."""
+        settings = self._settings.get(id(variable.holder))
+        return self._before.get(variable.path) if settings is None else settings.get(variable.key)
 
     def _watch_lengths(self, variables: _Variables) -> None:
         """For `if len(losses) % 100 == 0`, the twin gets a ``len`` of its own."""
@@ -163,8 +176,8 @@ class Counters:
     def _watch_new_counters(self) -> None:
         """Such as an epoch's number, which only the periodic work of another counter raises."""
         known = {tally.variable.path for tally in self._tallies}
-        for variable, value in list(_candidates(variables_in(self._run))):
-            before = self._before.get(variable.path)
+        for variable, value in _candidates(self._variables_that_may_have_changed()):
+            before = self._first_reading(variable)
             if variable.path not in known and type(before) is type(value) is int and value > before:
                 for tally in self._tallies:
                     tally.revisit_periods()

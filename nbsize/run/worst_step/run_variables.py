@@ -52,12 +52,12 @@ class Variable(NamedTuple):
             self.holder[self.key] = value
 
 
-def variables_in(run: Run) -> Iterator[tuple[Variable, Any]]:
+def variables_in(run: Run, leaving_out: Iterable[Any] = ()) -> Iterator[tuple[Variable, Any]]:
     """Each variable with its value. It enters only the twin's own copies of objects."""
     roots = [run.state, *(node.module for node in run.nodes), *run.backend.copy.late_copies()]
     pending: deque[tuple[Hashable, Any]] = deque([((), roots)])
     # By identity, with the object, so that its identity stays its own.
-    entered: dict[int, Any] = {}
+    entered = {id(item): item for item in leaving_out}
     while pending:
         path, value = pending.popleft()
         for name, holder, key, item in _parts(value):
@@ -69,6 +69,32 @@ def variables_in(run: Run) -> Iterator[tuple[Variable, Any]]:
             if not issubclass(kind, int | torch.Tensor):
                 entered[id(item)] = item
                 pending.append(((path, name), item))
+
+
+def plain_settings(module: nn.Module) -> dict[str, int] | None:
+    """The integers of a layer such as ``Linear``. None if it has any other kind of variable."""
+    if torch_internals.has_buffers_or_hooks(module):
+        return None
+    state, integers = vars(module), {}
+    for name in state.keys() - torch_internals.MODULE_MACHINERY:
+        kind = type(item := state[name])
+        if kind is int:
+            integers[name] = item
+        elif kind is tuple:
+            if any(type(member) is not int for member in item):
+                return None
+        elif not (kind in _WITHOUT_STATE or _is_our_function(item) or _is_special(name)):
+            return None
+    return integers
+
+
+def _is_our_function(value: Any) -> bool:
+    """Our wrappers lead to the tracer."""
+    return type(value) is types.FunctionType and value.__code__.co_filename.startswith(OUR_FOLDER)
+
+
+def _is_special(key: Any) -> bool:
+    return type(key) is str and key.startswith("__")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,9 +125,7 @@ def _parts(value: Any) -> Iterable[tuple[Hashable, Any, Any, Any]]:
             for index, item in enumerate(value if len(value) <= _MOST_ITEMS else ())
         ]
     if kind is types.FunctionType:
-        # Our wrappers lead to the tracer.
-        is_ours = value.__code__.co_filename.startswith(OUR_FOLDER)
-        return () if is_ours else _parts_of_function(value)
+        return () if _is_our_function(value) else _parts_of_function(value)
     if kind is types.MethodType:
         return [(name, None, None, getattr(value, name)) for name in ("__self__", "__func__")]
     if kind is functools.partial:
@@ -113,7 +137,7 @@ def _parts(value: Any) -> Iterable[tuple[Hashable, Any, Any, Any]]:
             (name, vars(value), name, item)
             for name, item in vars(value).items()
             if (name not in machinery or (item and name not in tables))
-            and not str(name).startswith("__")
+            and not (type(item) in _WITHOUT_STATE or _is_special(name))
         ]
     return _entries(vars(value)) if _is_worth_entering(value) else ()
 
@@ -122,7 +146,7 @@ def _entries(table: dict[Any, Any]) -> list[tuple[Hashable, Any, Any, Any]]:
     return [
         (key if type(key) is str else position, table, key, item)
         for position, (key, item) in enumerate(dict.items(table))
-        if type(item) not in _WITHOUT_STATE and not (type(key) is str and key.startswith("__"))
+        if type(item) not in _WITHOUT_STATE and not _is_special(key)
     ]
 
 
