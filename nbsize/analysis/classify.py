@@ -94,42 +94,43 @@ class Footprint:
     def schedule(self) -> Schedule:
         return schedule_of(self.lifetimes, self.emptied)
 
-    @property
+    @functools.cached_property
     def peak_phase(self) -> str:
         """That of the last allocation before the peak."""
-        made = [item for item in self.at_peak if not item.persistent]
-        return self.phase_names([max(made, key=lambda item: item.born).op])[0] if made else "start"
+        last = next((item for item in reversed(self.at_peak) if not item.persistent), None)
+        return self.phase_names([last.op])[0] if last else "start"
 
     def phase_names(self, ops: list[OpRecord]) -> list[str]:
         """As frames show them: in generation, the forward is called the prefill."""
-        is_generation = any(op.phase == "decode" for op in self.ops)
-        return ["prefill" if is_generation and op.phase == "forward" else op.phase for op in ops]
+        forward = "prefill" if self._is_generation else "forward"
+        return [forward if op.phase == "forward" else op.phase for op in ops]
+
+    @functools.cached_property
+    def _is_generation(self) -> bool:
+        return "decode" in {op.phase for op in self.ops}
 
     @property
     def has_communication(self) -> bool:
-        return any(item.category == "communication" for item in self.lifetimes)
+        return "communication" in {item.category for item in self.lifetimes}
 
     @functools.cached_property
     def at_peak(self) -> list[Lifetime]:
-        return list(compress(self.lifetimes, self.schedule.alive_at_peak()))
+        return list(compress(self.lifetimes, self.schedule.alive_at_peak().tolist()))
 
 
 def classify(trace: Trace) -> Footprint:
     """The round with the highest peak, and of equals the last. The trace is only read."""
-    reader = TraceReader(trace)
-    ends = [
-        position + 1
-        for position, event in enumerate(trace.events)
-        if type(event) is Mark and event.moment == "round_end"
-    ] or [len(trace.events)]
-    ops = reader.read(0, ends[0])
+    reader, marks = TraceReader(trace), _marks(trace)
+    ends = [position + 1 for position, moment in marks.items() if moment == "round_end"]
+    reader.read(0, ends[0] if ends else len(trace.events))
     rounds: list[list[Lifetime]] = []
     for start, end in pairwise(ends):
         rounds.append([copy.copy(item) for item in reader.on_device()])
-        ops += reader.read(start, end)
+        reader.read(start, end)
     hosted = [item for item in reader.lifetimes.values() if item.is_on_host]
     at_host_peak = list(compress(hosted, schedule_of(hosted).alive_at_peak()))
-    flops, emptied = StepFlops.of(trace), tuple(reader.emptied)
+    ops, emptied = reader.ops, tuple(reader.emptied)
+    flops = StepFlops.of(ops[reader.ops_before_round :], list(marks.values()), not trace.skipped)
     if not rounds:
         is_abridged = bool(trace.skipped)
         lifetimes = reader.on_device()
@@ -140,6 +141,12 @@ def classify(trace: Trace) -> Footprint:
     highest = max(reversed(rounds), key=lambda lifetimes: schedule_of(lifetimes).peak_bytes())
     history = [item for item in reader.history if not item.is_on_host]
     return Footprint(highest, ops, schedule_of(history, emptied), at_host_peak, step_flops=flops)
+
+
+def _marks(trace: Trace) -> dict[int, str]:
+    """The moment of each mark, by its position."""
+    events = enumerate(trace.events)
+    return {position: event.moment for position, event in events if type(event) is Mark}
 
 
 def schedule_of(lifetimes: list[Lifetime], emptied: tuple[int, ...] = ()) -> Schedule:
@@ -164,6 +171,9 @@ class TraceReader:
         self.lifetimes: dict[int, Lifetime] = {}
         self.history: list[Lifetime] = []
         self.emptied: list[int] = []
+        self.ops: list[OpRecord] = []
+        #: How many of those came before the round that is being read.
+        self.ops_before_round = 0
         self._is_first_round = True
         #: How many allocations and frees it has read.
         self.clock = 0
@@ -174,31 +184,30 @@ class TraceReader:
 
     def read(self, start: int, end: int) -> list[OpRecord]:
         """Returns the ops among these events."""
-        ops = []
+        ops, skipped, known = self.ops, self._skipped, len(self.ops)
         for position, event in enumerate(self._events[start:end], start):
             if type(event) is OpRecord:
-                if position not in self._skipped:
+                if position not in skipped:
                     ops.append(event)
                     if event.name == EMPTY_CACHE:
-                        self.empty_cache()
+                        self.emptied.append(self.clock)
             elif type(event) is Allocation:
-                self.allocate(position, event)
+                if position not in skipped:
+                    self.allocate(position, event)
             elif type(event) is Free:
-                self.free(event)
+                self.free(event.allocation)
             elif type(event) is Held:
                 self.hold(event)
             elif type(event) is GradientSum:
                 self.add_gradients(event)
             elif type(event) is Mark:
                 self.mark(event)
-        return ops
+        return ops[known:]
 
     def on_device(self) -> list[Lifetime]:
         return [item for item in self.lifetimes.values() if not item.is_on_host]
 
     def allocate(self, position: int, event: Allocation) -> None:
-        if position in self._skipped:
-            return
         self.clock += 1
         self._sum = None
         nbytes, op, layer, use, form = event
@@ -206,18 +215,19 @@ class TraceReader:
         if is_on_host and position in self._on_other_cards:
             nbytes = 0
         category = _CATEGORY_OF_USE.get(use) or _category_of_result(op)
-        self.lifetimes[position] = Lifetime(
+        lifetime = self.lifetimes[position] = Lifetime(
             nbytes, layer, op, is_on_host, use, category, self.clock, NEVER, category == "weight"
         )
-        self.lifetimes[position].form = form
-        self.lifetimes[position].stream = self._streams.get(position, 0)
-        self.history.append(self.lifetimes[position])
+        lifetime.form = form
+        if position in self._streams:
+            lifetime.stream = self._streams[position]
+        self.history.append(lifetime)
 
-    def free(self, event: Free) -> None:
-        if event.allocation in self._skipped:
+    def free(self, allocation: int) -> None:
+        if allocation in self._skipped:
             return
         self.clock += 1
-        lifetime = self.lifetimes[event.allocation]
+        lifetime = self.lifetimes[allocation]
         lifetime.died = self.clock
         if self._sum is not None:
             first, total = self._sum
@@ -229,9 +239,6 @@ class TraceReader:
         is_older = self._backward_start is not None and lifetime.born <= self._backward_start
         if is_older and lifetime.category == "activation":
             lifetime.saved = True
-
-    def empty_cache(self) -> None:
-        self.emptied.append(self.clock)
 
     def hold(self, event: Held) -> None:
         lifetime = self.lifetimes.get(event.allocation)
@@ -266,6 +273,7 @@ class TraceReader:
         elif event.moment == "round_end":
             self._is_first_round = False
         elif event.moment == "measuring":
+            self.ops_before_round = len(self.ops)
             self.lifetimes = {
                 key: item for key, item in self.lifetimes.items() if item.died == NEVER
             }

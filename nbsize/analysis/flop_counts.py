@@ -2,8 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import takewhile
 
-from nbsize.records.trace import Mark, OpRecord, Trace
+from nbsize.records.trace import OpRecord
 
 _FORWARD_PHASES = ("forward", "decode")
 _SKIPPED = "nbsize traced only the prompt and the last token, so the total FLOPs are unknown."
@@ -24,18 +25,11 @@ class StepFlops:
     is_whole: bool = True
 
     @classmethod
-    def of(cls, trace: Trace) -> "StepFlops":
-        products, steps, is_in_round = [], 0, False
-        for event in reversed(trace.events):
-            if type(event) is OpRecord:
-                if is_in_round and event.flops != 0:
-                    products.append(event)
-            elif type(event) is Mark:
-                if event.moment == "measuring":
-                    break
-                is_in_round |= event.moment == "round_end"
-                steps += event.moment == "step"
-        return cls(products, max(steps, 1), not trace.skipped)
+    def of(cls, ops: list[OpRecord], moments: list[str], is_whole: bool) -> "StepFlops":
+        """``ops`` are those of the last round, and ``moments`` those of all the trace's marks."""
+        last = list(takewhile(lambda moment: moment != "measuring", reversed(moments)))
+        products = [op for op in ops if op.flops != 0] if "round_end" in last else []
+        return cls(products, max(last.count("step"), 1), is_whole)
 
     def total(self) -> int | None:
         counts = [op.flops for op in self.products if op.flops is not None]

@@ -1,5 +1,6 @@
 """What is alive when, in one pass."""
 
+import functools
 from dataclasses import dataclass
 from itertools import compress
 
@@ -33,9 +34,16 @@ class Schedule:
         In the ``steady`` state all that persists is there from the start. Otherwise it is the first
         step, in which the optimizer's state is made among the gradients.
         """
+        return self._steady_changes if steady else self._changes(self.born)
+
+    @functools.cached_property
+    def _steady_changes(self) -> tuple[Integers, NDArray[np.bool_]]:
+        return self._changes(np.where(self.persistent, 0, self.born))
+
+    def _changes(self, born: Integers) -> tuple[Integers, NDArray[np.bool_]]:
         freed = np.flatnonzero(self.died != NEVER)
         indices = np.concatenate([freed, np.arange(len(self.sizes))])
-        times = np.concatenate([self.died[freed], np.where(self.persistent & steady, 0, self.born)])
+        times = np.concatenate([self.died[freed], born])
         # Frees are listed first, so one comes before the allocation that replaces it.
         order = np.argsort(times, kind="stable")
         return indices[order], order >= len(freed)
@@ -43,11 +51,9 @@ class Schedule:
     def requests(self) -> tuple[list[Request], list[Request]]:
         """What the allocator is asked in the first step, and what again in each later one."""
         indices, is_made = self.changes(steady=False)
-        sizes = self.sizes.tolist()
-        first: list[Request] = [
-            (index, sizes[index] if made else None)
-            for index, made in zip(indices.tolist(), is_made.tolist(), strict=True)
-        ]
+        sizes = self.sizes[indices].astype(object)
+        sizes[~is_made] = None
+        first: list[Request] = list(zip(indices.tolist(), sizes.tolist(), strict=True))
         recurs = (self.died != NEVER)[indices].tolist()
         times = np.where(is_made, self.born[indices], self.died[indices])
         for position in np.unique(np.searchsorted(times, self.emptied, side="right"))[::-1]:
@@ -66,6 +72,10 @@ class Schedule:
         return alive
 
     def peak_bytes(self) -> int:
+        return self._peak_bytes
+
+    @functools.cached_property
+    def _peak_bytes(self) -> int:
         return int(self.sizes[self.alive_at_peak()].sum())
 
     def has_same_timing(self, other: "Schedule") -> bool:

@@ -3,6 +3,7 @@
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,7 @@ def _cells(by_layer: Mapping[str, Any] | None, layers: list[str]) -> list[Any]:
     if by_layer is None:
         return [None] * len(layers)
     absent = 0 if isinstance(by_layer, Counter) else None
-    return [by_layer.get(layer, absent) for layer in layers]
+    return list(map(by_layer.get, layers, repeat(absent)))
 
 
 def _weight_cells(layers: list[LayerRecord]) -> Cells:
@@ -233,23 +234,24 @@ def _margin_columns(demands: Mapping[PassName, Demand]) -> Columns:
 
 
 def _by_layer(lifetimes: Iterable[Lifetime]) -> Counter[str]:
-    amounts: Counter[str] = Counter()
+    amounts: dict[str, int] = defaultdict(int)
     for lifetime in lifetimes:
         amounts[lifetime.layer] += lifetime.nbytes
-    return amounts
+    return Counter(amounts)
 
 
 def most_at_once(lifetimes: list[Lifetime], schedule: Schedule, counts: list[bool]) -> Counter[str]:
     """A step may run backward several times, and what is freed in between does not add up."""
     indices, is_made = schedule.changes(steady=True)
     wanted = np.array(counts, dtype=bool)[indices]
-    live: Counter[str] = Counter()
-    most: Counter[str] = Counter()
+    live: dict[str, int] = defaultdict(int)
+    most: dict[str, int] = defaultdict(int)
     for index, made in zip(indices[wanted].tolist(), is_made[wanted].tolist(), strict=True):
         item = lifetimes[index]
         live[item.layer] += item.nbytes if made else -item.nbytes
-        most[item.layer] = max(most[item.layer], live[item.layer])
-    return most
+        if live[item.layer] > most[item.layer]:
+            most[item.layer] = live[item.layer]
+    return Counter(most)
 
 
 def _of_category(lifetimes: Iterable[Lifetime], category: str) -> Counter[str]:

@@ -50,7 +50,10 @@ class Sizing:
         """For each pass that grows, by how much on each layer."""
         block = self.hardware.family.block_bytes
         found = {
-            name: growth_by_layer(item.trace, block) for name, item in self.passes.traced.items()
+            name: growth_by_layer(item.trace, block)
+            for name, item in self.passes.traced.items()
+            # A lone round has nothing to be compared with.
+            if self.footprints[name].history
         }
         return {name: growth for name, growth in found.items() if growth}
 
@@ -66,8 +69,8 @@ class Sizing:
         found = self.origin | assumptions.of_input(self.passes)
         for traced in self.passes.traced.values():
             found |= traced.trace.assumptions
-        for footprint in self.footprints.values():
-            found |= assumptions.of_unregistered(footprint) | self._of_quantizing(footprint)
+        for name, footprint in self.footprints.items():
+            found |= assumptions.of_unregistered(footprint) | self._of_quantizing[name]
         if main := self.passes.main:
             found |= assumptions.of_recomputation(main, self.options, self.inventory)
             footprint = self.footprints[main.workload.name]
@@ -121,13 +124,17 @@ class Sizing:
             | assumptions.of_input(self.passes)
             | assumptions.of_batch(self.passes, self.options)
             | traced.trace.assumptions
-            | self._of_quantizing(self.footprints[name])
+            | self._of_quantizing[name]
             | assumptions.of_unreached(traced, self.footprints[name], self.inventory)
             | assumptions.of_device(self.options, self.hardware)
         )
 
-    def _of_quantizing(self, footprint: Footprint) -> dict[str, float]:
-        return assumptions.of_quantizing(footprint, self.inventory, self.options, self.hardware)
+    @functools.cached_property
+    def _of_quantizing(self) -> dict[PassName, dict[str, float]]:
+        return {
+            name: assumptions.of_quantizing(item, self.inventory, self.options, self.hardware)
+            for name, item in self.footprints.items()
+        }
 
     def growth_in(self, name: PassName) -> int:
         return self.leaks.get(name, Counter()).total()
