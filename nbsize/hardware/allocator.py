@@ -56,10 +56,10 @@ class CachingAllocator:
         self._settings = settings
         self._unsplit = settings.unsplit_bytes or UNLIMITED
         self._capacity = capacity
-        #: The least that it would have reserved on finding no room.
+        #: The least total that it has wanted to reserve, and has had no room for.
         self._least_refused = UNLIMITED + 1
         self._descends = descends
-        #: Two for each stream, for small and for large sizes. No stream uses another's memory.
+        #: Up to two a stream, for small and for large sizes. No stream uses another's memory.
         self._pools: list[Pool] = []
         #: What ``_route`` has answered, by bytes alone for the default stream.
         self._routes: dict[Hashable, Route] = {}
@@ -151,7 +151,10 @@ class CachingAllocator:
         return LARGEST_SMALL + 1 if size < self._unsplit else UNLIMITED
 
     def _find_room(self, route: Route, place: int, pool: Pool) -> int:
-        """Where the first fit at ``place`` is missing or may not do: the place of one that does."""
+        """Reserve more for a request that the span at ``place`` cannot serve, if there is one.
+
+        Returns the place in ``pool.ranks`` of the span that is to serve it.
+        """
         size = route[0]
         if size <= LARGEST_SMALL:
             segment = SMALL_SEGMENT
@@ -164,6 +167,7 @@ class CachingAllocator:
             if not self._has_room(segment):
                 self.empty_cache()
         self._reserve(segment)
+        # The spare byte keeps segments from touching.
         self._addresses_used += segment + 1
         start = _FIRST_ADDRESS + (
             -self._addresses_used if self._descends else self._addresses_used - segment

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from nbsize.hardware.allocator import UNLIMITED, CachingAllocator, OutOfMemory, Request, Streams
 from nbsize.hardware.allocator_settings import AllocatorSettings
@@ -33,6 +34,9 @@ class Replays:
         streams: Streams | None = None,
     ) -> None:
         """``live`` is the most that is in use at once, under which there is no need to look."""
+        # What is freed after the last allocation makes no difference.
+        last_frees = takewhile(lambda request: request[1] is None, reversed(requests))
+        requests = requests[: len(requests) - len(list(last_frees))]
         if settings.is_expandable:
             allocators: list[CachingAllocator] = [ExpandableAllocator(settings)]
         else:
@@ -99,7 +103,10 @@ class _Replayer:
         return allocator.most_reserved
 
     def search(self, is_enough: Callable[[int], bool] | None, needed_anyway: int) -> int:
-        """A replay stands for every capacity from its own down to the most that it reserved."""
+        """A replay stands for every capacity from its own down to the most that it reserved.
+
+        The search goes no lower than ``needed_anyway``, which another order of addresses needs.
+        """
         too_small, works = self._live, self.unhurried
         while works > needed_anyway and too_small < (just_under := int(works * (1 - _TOLERANCE))):
             if is_enough and (is_enough(works) or not is_enough(too_small)):
