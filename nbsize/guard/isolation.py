@@ -29,36 +29,51 @@ from nbsize.records.trace import Assume
 #: Overlapping runs would take each other's diversions for the real functions.
 _ONE_AT_A_TIME = threading.RLock()
 _RARELY = 10_000
+#: Between runs, the youngest generation is collected only after this many new objects.
+_MANY_OBJECTS = 500_000
 _EAGER = Diversions(lambda: loaded(uncompiled.CALLS), lambda: current.guard is not None)
 
 _Result = TypeVar("_Result")
 
 
 class _RareCollections(ContextDecorator):
-    """Keeps the garbage collector to its youngest generation, until the last thread has left.
+    """Holds the garbage collector back, until the last thread has left.
 
-    A trace and its analysis keep many small objects until they end. Collecting the older
-    generations would revisit them all, and ageing them would bring on a collection of the whole
-    heap.
+    A trace and its analysis keep many small objects until they end. Each collection would revisit
+    them, and ageing them would bring on a collection of the whole heap.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._inside = 0
+        self._inside = self._runs = 0
         self._usual = gc.get_threshold()
 
     def __enter__(self) -> None:
+        self._count(inside=1)
+
+    def __exit__(self, *error: object) -> None:
+        self._count(inside=-1)
+
+    @contextmanager
+    def for_a_run(self) -> Iterator[None]:
+        """Young garbage is collected as often as usual, so that its tensors are freed on time."""
+        self._count(inside=1, runs=1)
+        try:
+            yield
+        finally:
+            self._count(inside=-1, runs=-1)
+
+    def _count(self, inside: int, runs: int = 0) -> None:
         with self._lock:
             if not self._inside:
                 self._usual = gc.get_threshold()
-            self._inside += 1
-            gc.set_threshold(self._usual[0], _RARELY, _RARELY)
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                gc.set_threshold(*self._usual)
+            self._inside += inside
+            self._runs += runs
+            young = self._usual[0]
+            # A threshold of 0 turns the collector off.
+            if young and not self._runs:
+                young = max(young, _MANY_OBJECTS)
+            gc.set_threshold(*((young, _RARELY, _RARELY) if self._inside else self._usual))
 
 
 collecting_rarely = _RareCollections()
@@ -113,7 +128,7 @@ def _settings_of_the_process() -> Iterator[None]:
         # A step may call nbsize itself, and its run has the lock already.
         if current.guard is None:
             stack.enter_context(_ONE_AT_A_TIME)
-        stack.enter_context(collecting_rarely)
+        stack.enter_context(collecting_rarely.for_a_run())
         stack.enter_context(restoring_settings())
         torch.set_anomaly_enabled(False)
         yield

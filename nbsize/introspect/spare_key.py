@@ -42,9 +42,7 @@ class Redispatch:
     __slots__ = ("_keys", "op")
 
     def __init__(self, op: Op, keys: Any) -> None:
-        self.op = op
-        # Under the compiler's Python dispatcher ``keys`` also has those that were passed already.
-        self._keys = keys & _keys_after(SPARE_KEY)
+        self.op, self._keys = op, keys
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op.redispatch(self._keys, *args, **kwargs)
@@ -55,9 +53,11 @@ class Redispatch:
 
 def register_interceptor(op: Op, interceptor: Callable[..., Any]) -> None:
     """Have ``interceptor(proceed, *args, **kwargs)`` receive calls of ``op``. Once per op."""
+    later_keys = _keys_after(SPARE_KEY)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return interceptor(Redispatch(op, keys), *args, **kwargs)
+        # Under the compiler's Python dispatcher ``keys`` also has those that were passed already.
+        return interceptor(Redispatch(op, keys & later_keys), *args, **kwargs)
 
     libraries_under(SPARE_KEY.name)[0].impl(op, kernel, SPARE_KEY.name, with_keyset=True)
 

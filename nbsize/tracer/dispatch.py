@@ -288,13 +288,12 @@ class Tracer(torch_internals.DispatchMode):
         spaces = recorder.spaces
         is_placed = spaces.is_in_use and recorder.position.phase != "start"
         residences = spaces.meet(effect, given, records) if is_placed else [None]
-        reads = []
-        if effect.reads_values:
-            reads = [record.version for record in records]
-            for record in records:
-                if record.is_unread:
-                    recorder.note_read(record)
-        from_weights = any(version.from_weights for version in reads)
+        reads, from_weights = [], False
+        for record in records if effect.reads_values else ():
+            reads.append(record.version)
+            from_weights = from_weights or record.version.from_weights
+            if record.is_unread:
+                recorder.note_read(record)
         if recorder.position.phase == "backward" and recorder.values.placeholder is not None:
             # A job may train plain tensors, which only their gradients show to be weights.
             from_weights = True

@@ -14,7 +14,7 @@ from nbsize.introspect.torch_internals import Op
 from nbsize.tracer.dispatch import Handler, Tracer, traced
 from nbsize.tracer.kernels.rules import KernelRules, TraceAccess
 from nbsize.tracer.op_cache import form_of, layout_of
-from nbsize.tracer.phantom import Phantom, is_dense, phantom_over, point_at
+from nbsize.tracer.phantom import Phantom, is_dense, new_phantom, phantom_over, point_at
 from nbsize.tracer.quantized_tensors import QUANTIZING_OPS, run_uncached
 from nbsize.tracer.spaces import Residence
 from nbsize.tracer.storage import PhantomStorage, Version, record_of
@@ -103,8 +103,9 @@ def _lift_fresh(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     is_counter = recorder.position.phase == "optimizer" and tensor.dim() == 0
     usual = Residence("default") if is_counter or not real.resizable() else None
     op = recorder.op("tensor")
-    storage = recorder.new_storage(version, op, form_of(tensor), recorder.spaces.destination(usual))
-    return phantom_over(storage, layout_of(tensor))
+    record = recorder.new_record(version, op, form=form_of(tensor))
+    recorder.spaces.settle(record, recorder.spaces.destination(usual))
+    return new_phantom(record, layout_of(tensor))
 
 
 def _ones_like(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
