@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 #: A span's rank is ``size << ADDRESS_BITS | start``. Numbers compare much faster than pairs do.
 ADDRESS_BITS = 80
-ADDRESS_MASK = 2**ADDRESS_BITS - 1
+ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
 
 
 @dataclass(slots=True, eq=False)
