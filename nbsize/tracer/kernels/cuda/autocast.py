@@ -91,7 +91,7 @@ class Autocast:
         listed = {*LOWER_PRECISION, *FLOAT32, *FLOAT32_RESULT, *WIDEST, _FLOAT32_ON_MPS}
         names = {*listed & self._cast_ops, *choices}
         # The CPU's own lists must not apply, so their ops are intercepted as well.
-        names.update(kernel_choice.ops_with_kernel("AutocastCPU"))
+        names.update(cast_on("cpu"))
         return {name: functools.partial(self._call, name, choices.get(name)) for name in names}
 
     def _call(
