@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nbsize.advice.trace_arrays import Remainder
 from nbsize.advice.usage import Usage
 from nbsize.advice.wording import EFFECTS
 
@@ -27,6 +28,11 @@ class Edit:
     recomputed: Sequence[str] = ()
     #: The number of GPUs that it shards the model over, or 0.
     shards: int = 0
+    #: The share of the sequence's length that it keeps.
+    length_share: float = 1
+    fuses_optimizer: bool = False
+    #: What it is sure to leave of the job's memory. With that, the search may skip its trace.
+    remainder: Remainder | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 from nbsize.advice import snippets
 from nbsize.advice.change import Change, Edit, no_bound
 from nbsize.advice.job import Job
+from nbsize.advice.trace_arrays import Remainder
 from nbsize.libraries.transformers.tensor_parallel import planned_parts
 from nbsize.models.pipelines import PipelineSource
 from nbsize.records.parallelism import Parallelism
@@ -57,6 +58,8 @@ def _sharded(job: Job, layout: Parallelism) -> Change:
     # If the job's GPUs hold replicas now, sharding over those same GPUs is tried first.
     fewest = 2 * layout.ranks if layout.ranks in (1, layout.fsdp) else layout.ranks
     levels = max((_MOST_GPUS // fewest).bit_length(), 1)
+    # FSDP's mixed precision replaces autocast, which would keep more ops in float32.
+    was_autocast = job.options.autocast_dtype is not None
 
     def edit(level: int, earlier: Mapping[str, Any]) -> Edit:
         gpus = fewest * 2 ** (levels - level)
@@ -68,8 +71,9 @@ def _sharded(job: Job, layout: Parallelism) -> Change:
         if each != job.batch_size:
             options["batch_size"] = each
             code += f"\n{snippets.BATCH_SIZE.format(each)}"
-        return Edit(words, options, code, shards=gpus)
+        share = (layout.shards or 1) / gpus
+        left = Remainder({"weight": share, "grad": share, "optimizer": share, "communication": 0})
+        return Edit(words, options, code, shards=gpus, remainder=None if was_autocast else left)
 
-    # FSDP's mixed precision replaces autocast, which would keep more ops in float32.
-    effect: Any = "numerics" if job.options.autocast_dtype else "none"
+    effect: Any = "numerics" if was_autocast else "none"
     return Change("gpus", effect, edit, levels=levels, least_fixed_bytes=no_bound)

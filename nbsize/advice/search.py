@@ -8,6 +8,7 @@ Most candidates are forecast and not traced. When the search ends on one, it tra
 and starts again with what it has learnt, until it ends on a combination that is known to fit.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from nbsize.advice.change import (
@@ -150,6 +151,14 @@ class Search:
         strongest = next(filter(None, reversed(bounds)), None)
         return (strongest(baseline) if strongest else baseline.fixed_bytes) > baseline.available
 
+    def _is_ruled_out(self, changes: Combination, helpers: Sequence[Change]) -> bool:
+        """Whether a bound shows that not even all the helpers are enough. This takes no trace."""
+        # While nothing fits, each trace may yet be needed as the nearest miss.
+        if not self._found or self._forecast(changes):
+            return False
+        strongest = functools.reduce(adding, helpers, changes)
+        return self._forecast.least_bytes(strongest) > self._cache.baseline.available
+
     def _fits(self, changes: Combination) -> bool:
         if self._is_hopeless(changes):
             return False
@@ -162,6 +171,8 @@ class Search:
             main.needs in other and "checkpointing" not in kinds_of(other) for other in self._found
         )
         if main.needs and (is_needless or self._is_outranked(main)):
+            return None
+        if self._is_ruled_out(adding({}, main), helpers):
             return None
         start: Combination = {}
         if not main.lowers_fixed_bytes:
@@ -216,6 +227,8 @@ class Search:
             # At best the state shrinks in proportion, so some numbers of GPUs need no trying.
             times_over = last.state_bytes // max(last.available, 1)
             level -= max(times_over.bit_length() - (is_first and is_distributed), 1)
+            while level >= 1 and self._is_ruled_out({gpus: level}, helpers):
+                level -= 1
             if level < 1:
                 return None
             # From a trace without these helpers, every combination with them can be forecast.

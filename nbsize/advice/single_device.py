@@ -14,11 +14,14 @@ from nbsize.advice import snippets
 from nbsize.advice.change import Change, Edit, no_bound
 from nbsize.advice.fitting import sequence_length_of
 from nbsize.advice.job import Job, not_installed
+from nbsize.advice.trace_arrays import Remainder
 from nbsize.advice.usage import Usage
 from nbsize.advice.wording import EXPANDABLE, with_expandable_segments
 from nbsize.introspect.tensors import HALF, dtype_name
+from nbsize.introspect.torch_internals import own_parameters
 from nbsize.libraries import peft
 from nbsize.libraries.lightning import declarations as lightning
+from nbsize.libraries.linear_layers import linear_layers
 from nbsize.libraries.transformers import generating
 from nbsize.libraries.transformers.pretrained import (
     checkpointing_switch_name,
@@ -97,14 +100,16 @@ def _optimizer_kernel(job: Job) -> Iterator[Change]:
         and job.options.optimizer_kernel is None
         and not lightning.trains_itself(job.model, job.options.given)
     ):
-        edit = Edit("use fused AdamW", {"optimizer": "adamw_fused"}, snippets.FUSED_ADAMW)
+        words, code = "use fused AdamW", snippets.FUSED_ADAMW
+        edit = Edit(words, {"optimizer": "adamw_fused"}, code, fuses_optimizer=True)
     elif used and used <= _HAVE_FUSED:
+        words = "use the optimizer's fused kernel"
         code = snippets.optimizer_kernel("fused=True, foreach=False")
-        edit = Edit("use the optimizer's fused kernel", {"optimizer_kernel": "fused"}, code)
+        edit = Edit(words, {"optimizer_kernel": "fused"}, code, fuses_optimizer=True)
     elif used & _HAVE_FOREACH:
         words = "have the optimizer update one tensor at a time"
         code = snippets.optimizer_kernel("foreach=False")
-        edit = Edit(words, {"optimizer_kernel": "per_tensor"}, code)
+        edit = Edit(words, {"optimizer_kernel": "per_tensor"}, code, remainder=Remainder({}))
     else:
         return
     yield Change("optimizer", "none", edit, could_help, least_fixed_bytes=lambda x: x.state_bytes)
@@ -267,7 +272,9 @@ def _8_bit_optimizer(job: Job) -> Iterator[Change]:
     is_adam = set(job.traced.optimizers) in ({"Adam"}, {"AdamW"})
     lacks_kernel = job.hardware.is_mps or not_installed("bitsandbytes")
     if is_adam and not (job.traced.steps_itself or is_sharded or lacks_kernel):
-        edit = Edit("use 8-bit AdamW", {"optimizer": "adamw_8bit"}, snippets.ADAMW_8BIT)
+        # Two bytes take the place of two or three floats.
+        words, remainder = "use 8-bit AdamW", Remainder({"optimizer": 2 / 12})
+        edit = Edit(words, {"optimizer": "adamw_8bit"}, snippets.ADAMW_8BIT, remainder=remainder)
         yield Change("optimizer", "numerics", edit, could_help, least_fixed_bytes=least)
 
 
@@ -316,7 +323,7 @@ def _adapters(job: Job) -> Iterator[Change]:
         if job.has_adapters or job.is_distributed or not_installed("peft"):
             return
         try:
-            config, _, _ = peft.config_for(job.source.unwrapped, _LORA_RANK)
+            config, heads, unfit = peft.config_for(job.source.unwrapped, _LORA_RANK)
         except ValueError:
             return
 
@@ -327,13 +334,35 @@ def _adapters(job: Job) -> Iterator[Change]:
         def least(baseline: Usage) -> float:
             return _at_best_in_half(baseline, baseline.arrays.weight_bytes)
 
-        edit = Edit(f"train only LoRA adapters of rank {_LORA_RANK}", {"lora": _LORA_RANK}, code)
+        words = f"train only LoRA adapters of rank {_LORA_RANK}"
+        users = _layers_that_keep_activations(job, without_adapters={*heads, *unfit})
+        remainder = Remainder(
+            {"grad": 0, "optimizer": 0, "temporary": 0, "communication": 0}, users
+        )
+        edit = Edit(words, {"lora": _LORA_RANK}, code, remainder=remainder)
         lora = Change("lora", "training", edit, least_fixed_bytes=least)
         yield lora
     if _can_quantize(job):
         edit = _quantizing(job, "nf4", "quantize the frozen weights to 4 bits (QLoRA)")
         effect: Any = "training" if lora else "numerics"
         yield Change("quantize", effect, edit, least_fixed_bytes=no_bound, needs=lora)
+
+
+def _layers_that_keep_activations(job: Job, without_adapters: set[str]) -> set[str]:
+    """The layers that save as much for backward under LoRA as they do now.
+
+    Gradients still flow through the blocks that follow an adapter, and an adapter saves its layer's
+    input. A layer with other weights may save less once those are frozen.
+    """
+    linear = linear_layers(job.source.unwrapped)
+    adapted = {layer for name, layer in linear.items() if name not in without_adapters}
+    blocks = [set(nn.Module.modules(block.module)) for block in job.blocks]
+    later = set().union(*[layers for layers in blocks if layers & adapted][1:])
+    return {
+        node.name
+        for node in job.nodes
+        if node.module in later and (node.module in adapted or not own_parameters(node.module))
+    }
 
 
 def _shorter(job: Job) -> Iterator[Change]:
@@ -345,7 +374,8 @@ def _shorter(job: Job) -> Iterator[Change]:
         if job.traced.example.origin:
             options = {"input_size": [job.batch_size, shorter]}
         code = f"max_length = {shorter}  # truncate or split your inputs to this length"
-        return Edit(f"reduce the sequence length to {shorter:,}", options, code)
+        words = f"reduce the sequence length to {shorter:,}"
+        return Edit(words, options, code, length_share=shorter / length)
 
     if length >= 2 * _FRACTIONS:
         yield Change("length", "training", edit, _input_size_matters, _FRACTIONS - 1)

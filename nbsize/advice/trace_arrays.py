@@ -6,14 +6,16 @@ job, while a high one would rule out a job that fits.
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbsize.analysis.classify import Footprint, Lifetime
+from nbsize.analysis.classify import Category, Footprint, Lifetime
 from nbsize.analysis.liveness import NEVER, Integers
+from nbsize.records.inventory import Shape
 
 Curve = NDArray[np.float64]
 #: With a chunked loss, the results of these ops approximate the chunks' gradients and their
@@ -35,10 +37,25 @@ class Difference:
     starts_with_gradients: bool
     chunks_the_loss: bool
     recomputed: Collection[str]
+    length_ratio: float = 1
+    #: The optimizer's step then makes no temporaries.
+    fuses_optimizer: bool = False
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """The least that a change leaves of a job's memory, for a change that has no forecast."""
+
+    #: The share that remains of each category. All remains of a category that is not listed.
+    shares: Mapping[Category, float]
+    #: If given, an activation remains only if one of these layers is the last to use it.
+    users: Collection[str] | None = None
 
 
 class TraceArrays:
-    def __init__(self, footprint: Footprint, blocks: Sequence[str]) -> None:
+    def __init__(
+        self, footprint: Footprint, blocks: Sequence[str], batch_size: int, length: int | None
+    ) -> None:
         """``blocks`` names the layers that could be checkpointed."""
         lifetimes, schedule = footprint.lifetimes, footprint.schedule
         self._sizes, self._born = schedule.sizes, schedule.born
@@ -51,9 +68,17 @@ class TraceArrays:
         is_grad, is_transient = categories == "grad", ~schedule.persistent
         is_state = is_grad | (schedule.persistent & (categories != "input"))
         is_fixed = is_state | (self._phases == "optimizer")
-        self._is_grad, self._is_fixed = is_grad, is_fixed
+        self._categories, self._layers = categories, [item.layer for item in lifetimes]
+        self._is_grad, self._is_state, self._is_fixed = is_grad, is_state, is_fixed
         self._is_activation = (categories == "activation") & is_transient
         self._follows_batch = ~is_fixed & ~np.isin(categories, ("communication", "weight"))
+        shapes = [(item.form and item.form[0]) or () for item in lifetimes]
+        self._may_pair_samples = self._has_shape(shapes, (batch_size, batch_size))
+        self._pairs_positions = self._has_shape(shapes, (length, length))
+        if any(length in shape for shape in compress(shapes, categories == "weight")):
+            # The model is as wide as the sequence is long, so a hidden state is square too.
+            states = (length, length), (batch_size, length, length)
+            self._pairs_positions &= np.array([shape not in states for shape in shapes], dtype=bool)
         self.largest_log_softmax, self._chunking_factors = _cross_entropy_memory(lifetimes)
         #: The peak of weights, gradients, optimizer state and the optimizer's temporaries.
         self.fixed_bytes = self._most_of(is_fixed)
@@ -64,12 +89,25 @@ class TraceArrays:
         self.optimizer_bytes = self._most_of(categories == "optimizer")
         self._numbers = {name: number for number, name in enumerate(blocks)}
         block_of = functools.cache(self._block_of)
-        self._blocks = np.array([block_of(item.layer) for item in lifetimes], dtype=np.int64)
+        self._blocks = np.array([block_of(layer) for layer in self._layers], dtype=np.int64)
 
-    def live_bytes(self, difference: Difference, *, only_activations: bool = False) -> Curve:
+    def live_bytes(
+        self,
+        difference: Difference,
+        remainders: Sequence[Remainder] = (),
+        *,
+        only_activations: bool = False,
+    ) -> Curve:
         """The estimated bytes in use at each allocation and free of the trace."""
         sizes: Curve = np.where(self._follows_batch, difference.batch_ratio, 1.0) * self._sizes
         sizes *= np.where(self._is_fixed, difference.shard_ratio, 1)
+        if difference.length_ratio != 1:
+            # Attention's scores and masks grow with the square of the length.
+            sizes *= difference.length_ratio ** (self._follows_batch * (1 + self._pairs_positions))
+        if difference.fuses_optimizer:
+            sizes *= self._is_state | ~self._is_fixed
+        for remainder in remainders:
+            sizes *= self._shares(remainder)
         if difference.chunks_the_loss:
             sizes *= self._chunking_factors
         if only_activations:
@@ -85,7 +123,21 @@ class TraceArrays:
         return str(self._phases_at(np.array([time]))[0])
 
     def _phases_at(self, times: Integers) -> NDArray[np.str_]:
-        return self._phases[np.maximum(np.searchsorted(self._born, times, side="right") - 1, 0)]
+        return self._phases[self._latest_at(times)]
+
+    def _latest_at(self, times: Integers) -> Integers:
+        """The last allocation up to each time, which tells what was running then."""
+        return np.maximum(np.searchsorted(self._born, times, side="right") - 1, 0)
+
+    def _shares(self, remainder: Remainder) -> Curve:
+        # A contrastive loss, for example, shrinks faster than the batch does.
+        shares = np.where(self._may_pair_samples, 0.0, 1.0)
+        for category, share in remainder.shares.items():
+            shares[self._categories == category] *= share
+        if remainder.users is not None:
+            is_by_user = np.array([layer in remainder.users for layer in self._layers], dtype=bool)
+            shares[self._is_activation & ~is_by_user[self._latest_at(self._died)]] = 0
+        return shares
 
     @functools.cached_property
     def _recomputed(self) -> tuple[Integers, Integers, Integers]:
@@ -104,6 +156,12 @@ class TraceArrays:
                 # The output stays alive, since the next block is recomputed from it.
                 died[output] = np.maximum(died[output], recomputed_at)
         return gone, back, died
+
+    def _has_shape(self, shapes: list[Shape], ending: tuple[int | None, ...]) -> NDArray[np.bool_]:
+        """A kernel's scratch memory has no shape, and is taken to be like a tensor of its size."""
+        matches = np.array([shape[-len(ending) :] == ending for shape in shapes], dtype=bool)
+        is_shapeless = np.array([not shape for shape in shapes], dtype=bool)
+        return matches | (is_shapeless & np.isin(self._sizes, self._sizes[matches]))
 
     def _block_of(self, layer: str) -> int:
         while layer and layer not in self._numbers:

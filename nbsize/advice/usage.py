@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbsize.advice.budget import Budget
+from nbsize.advice.fitting import sequence_length_of
 from nbsize.advice.job import Job
 from nbsize.advice.trace_arrays import TraceArrays
 from nbsize.analysis.requirement import Demand
@@ -145,7 +146,8 @@ class UsageCache:
         # The ranks of a tensor parallel group share the work on one batch.
         ranks = layout.tp or 1
         samples = (example and example.batch_size) or 1
-        arrays = TraceArrays(footprint, [block.name for block in self._job.blocks])
+        blocks = [block.name for block in self._job.blocks]
+        arrays = TraceArrays(footprint, blocks, samples, sequence_length_of(sizing))
         return Usage(
             demand,
             arrays,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import nbsize
 from nbsize.advice import search
@@ -30,8 +31,8 @@ class Trial:
     def __init__(self, model, **given):
         options, session = parse_for_one_pass(given), Session(model)
         job = Job(session.source, session.size(options))
-        offered = [*single_device_changes(job), *multi_gpu_changes(job)]
-        self.changes = {change.kind: change for change in offered}
+        self.offered = [*single_device_changes(job), *multi_gpu_changes(job)]
+        self.changes = {change.kind: change for change in self.offered}
         self.cache = UsageCache(session, given, Budget(None, None, options), job, lambda _: None)
         self.forecaster = Forecaster(job, self.cache.baseline)
 
@@ -76,6 +77,48 @@ def test_a_loss_in_chunks_is_forecast_to_keep_two_gradients_of_the_logits(precis
     assert difference == pytest.approx(saved * 8 * 1024 * 16000, rel=0.01)
 
 
+def test_a_fused_optimizer_is_forecast_to_save_a_copy_of_the_weights():
+    job = Trial(blocks(2, 2048), input_size=(1, 2048), device="H100")
+    job.changes["optimizer"] = job.offered[1]
+    whole, fused = job.trace(), job.forecast(optimizer=1)
+    # Foreach holds the root of the second moments: 256 MiB, as much as the weights.
+    assert whole.fixed_bytes - fused.fixed_bytes == pytest.approx(256 * MIB, rel=0.01)
+    assert fused.allocated == pytest.approx(job.trace(optimizer=1).allocated, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("attention", "width"), [("eager", 256), ("sdpa", 256), ("sdpa", 4096)])
+def test_a_shorter_sequence_is_forecast_with_attention_that_grows_with_its_square(attention, width):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = llama(
+            num_hidden_layers=2, hidden_size=width, **heads, attn_implementation=attention
+        )
+    job = Trial(model, input_size=(32, 4096), device="H100")
+    job.trace()
+    forecast = job.forecast(length=4)
+    assert forecast.allocated == pytest.approx(job.trace(length=4).allocated, rel=0.03)
+
+
+@quick_first(1, "kind", ["lora", "optimizer", "gpus"])
+def test_a_bound_is_below_the_trace_and_not_far(kind):
+    pytest.importorskip("peft")
+    pytest.importorskip("bitsandbytes")
+    job = Trial(blocks(), input_size=(8, 1024, 256), device="H100")
+    levels = {kind: job.changes[kind].levels}
+    least, traced = job.forecaster.least_bytes(job.combination(levels)), job.trace(**levels)
+    assert 0.6 * traced.allocated < least < traced.allocated
+
+
+def test_lora_has_no_bound_on_the_activations_before_its_first_adapter():
+    pytest.importorskip("peft")
+    with torch.device("meta"):
+        stem = [nn.Sequential(nn.Conv1d(256, 256, 1), nn.Tanh()) for _ in range(8)]
+    job = Trial(nn.Sequential(*stem, *blocks(1)), input_size=(64, 256, 256), device="H100")
+    # Each Tanh keeps 16 MiB, but only while the convolutions are trained. The input is 16 MiB.
+    assert job.forecaster.least_bytes(job.combination({"lora": 1})) < 32 * MIB
+
+
 def test_more_shards_are_forecast_from_fewer():
     job = Trial(blocks(8, 2048), input_size=(1, 2048), device="H100")
     on_two = job.changes["gpus"].levels
@@ -113,6 +156,16 @@ def test_forecasts_give_the_rows_of_a_search_by_traces_alone_from_half_as_many(t
     monkeypatch.setattr(search, "_MOST_WRONG_FORECASTS", 0)
     assert changes(nbsize.advise(blocks(4, 2048), **given)) == changes(steered)
     assert 2 * count <= len(traces) - count
+
+
+@pytest.mark.slow
+def test_changes_that_a_bound_rules_out_are_not_traced(traces):
+    # Each block keeps 9 GiB, so half the batch takes 18 GiB and a quarter of it 9.
+    given = {"input_size": (16, 2**16, 256), "device": "H100", "compile": False}
+    advice = nbsize.advise(blocks(4), memory="15GiB", **given)
+    assert [str(options.parallel) for options in traces if options.parallel] == ["fsdp=4"]
+    assert changes(advice)[-1]["parallel"] == "fsdp=4"
+    assert not any(options.lora or "8bit" in str(options.optimizer) for options in traces)
 
 
 @pytest.mark.slow
