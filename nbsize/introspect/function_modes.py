@@ -57,8 +57,12 @@ def keeping_default_device() -> Iterator[None]:
         yield
 
 
+def is_on_top(mode: overrides.TorchFunctionMode) -> bool:
+    return _top_mode() is mode
+
+
 def without(mode: overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
-    return _without_top_mode() if _top_mode() is mode else nullcontext()
+    return _without_top_mode() if is_on_top(mode) else nullcontext()
 
 
 @contextmanager

@@ -102,6 +102,8 @@ DTENSOR = Feature("for DTensor, which tensor parallelism and FSDP2 use")
 FSDP = Feature("for FSDP2")
 PIPELINES = Feature("for pipeline parallelism")
 RING_ATTENTION = Feature("for context parallelism")
+#: Nothing requires it. On a torch that lacks one of its names, every block is traced.
+STACKS = Feature("to trace only four blocks of a deep model")
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Traces the passes that the mode asks for, on one example."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -29,6 +30,7 @@ from nbsize.steps.generation import generation
 from nbsize.steps.own_step import DoesNotTrain, own_inference, own_training
 from nbsize.steps.workload import Workload
 from nbsize.tracer.cuda.queries import lacks_gpu
+from nbsize.tracer.stacks.stand_ins import Doubt
 
 _NEED_GRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.register_hook)
 _STEP_TRAINS = (
@@ -269,13 +271,15 @@ def _passing_labels(example: Example) -> Example:
 
 
 class Attempts:
-    """Traces a workload, and tries again with other answers about CUDA if those made it fail.
+    """Traces a workload, and tries again if a shortcut or an answer about CUDA made it fail.
 
-    It serves one model, and remembers whether that model's code names CUDA.
+    It serves one model, and remembers whether its code names CUDA and whether its blocks differ.
     """
 
     def __init__(self) -> None:
         self._names_cuda = False
+        #: The jobs for which tracing only four blocks has been tried, and was not enough.
+        self._doubted: set[Hashable] = set()
 
     def trace(
         self,
@@ -291,13 +295,31 @@ class Attempts:
             run_workload(workload, model_set, example, backend, rank)
             return _as_pass(workload, example, backend)
 
-        backend = new_backend(
+        def shortened() -> Pass | None:
+            job = id(model_set), id(backend.options.optimizer), backend.options.kernels
+            backend.may_shorten = workload.is_default and job not in self._doubted
+            try:
+                traced = attempt(backend)
+                backend.capture.shortening.check()
+            except Doubt:
+                self._doubted.add(job)
+            except Exception:
+                # Only a full trace can tell that the model is to blame.
+                if not backend.capture.shortening.has_left_out:
+                    raise
+            else:
+                return traced
+            return None
+
+        first_backend = functools.partial(
+            new_backend,
             describes_calls=describes_calls,
             redirects_cuda=self._names_cuda,
             says_cuda=hardware.is_gpu,
         )
+        backend = first_backend()
         try:
-            return attempt(backend)
+            return shortened() or attempt(backend := first_backend())
         except (LimitError, DoesNotTrain):
             raise
         except TraceError as error:

@@ -43,6 +43,7 @@ from nbsize.tracer.phantom import is_dense, records_in
 from nbsize.tracer.real_ops import record_real
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.spaces import Residence
+from nbsize.tracer.stacks.stand_ins import StandIn
 from nbsize.tracer.storage import StorageRecord
 from nbsize.twin.copying import Copier
 from nbsize.twin.weightless import make_traceable, remove_escaped, weightless_copy
@@ -112,6 +113,8 @@ class PhantomBackend(Backend):
         self._nodes: list[Node] = []
         self._inventory = inventory
         self._describes_calls = describes_calls
+        #: Set it to trace only four blocks of each deep stack. The run may then raise ``Doubt``.
+        self.may_shorten = False
         # On a Mac a call that names "mps" does not fail, so nothing would ask for a second trace.
         self._redirects_cuda = redirects_cuda or hardware.is_gpu or sys.platform == "darwin"
         self._calls, self._holders = self.capture.calls, self.capture.holders
@@ -135,6 +138,7 @@ class PhantomBackend(Backend):
             self.capture.gpu_kernels_of(node.module for node in self._nodes),
             self.capture.cuda_calls.listening() if self._redirects_cuda else nullcontext(),
             self._placement.stepping(),
+            self.capture.shortening.stepping(),
         ):
             yield
 
@@ -175,6 +179,10 @@ class PhantomBackend(Backend):
             yield
         self._copy_tensors_as_they_are()
 
+    def note_ready(self) -> None:
+        if self.may_shorten and not (self.ranks or self.options.compile):
+            self.capture.shortening.start(self._nodes)
+
     def start_round(self, inputs: Any) -> None:
         tensors = tensors_in(inputs)
         self._holders.differentiable_inputs = [item for item in tensors if item.requires_grad]
@@ -200,7 +208,8 @@ class PhantomBackend(Backend):
 
     def end_round(self, result: Any) -> None:
         self._calls.describing = False
-        self._holders.hold(quirks.cache_in(result), "kv_cache")
+        cache = quirks.cache_in(result)
+        self._holders.hold([item for item in cache if type(item) is not StandIn], "kv_cache")
         if self._inventory.has_lazy_layers:
             self._holders.find_lazy_weights(self._inventory)
         self.recorder.mark(Mark("round_end"))
@@ -213,9 +222,8 @@ class PhantomBackend(Backend):
         if self.rounds.settle(self._is_first_round_enough(workload)):
             self._holders.find_replaced_weights(self._inventory)
             return True
-        self.unreached = self._holders.unreached_layers(
-            self._calls.called | self.trace.hidden_layers
-        )
+        unreached = self._holders.unreached_layers(self._calls.called | self.trace.hidden_layers)
+        self.unreached = set(self.capture.shortening.with_the_rest(unreached))
         if self._inventory.has_lazy_layers:
             self.inventory_after = read_layers(self._nodes)
         self._note_other_ranks()
@@ -224,6 +232,7 @@ class PhantomBackend(Backend):
         if self.rounds.is_growing:
             self._holders.empty_layers()
         self.capture.finish()
+        self.trace = self.capture.recording.trace
         if workload.name == "train":
             move_own_loss(self.trace)
         return False

@@ -176,6 +176,7 @@ def _set_up(workload: Workload, nodes: list[Node], example: Example, backend: Ba
             _take(lambda run: pipeline.follow(backend.options), run)
     if workload.prepare:
         _take(workload.prepare, run)
+    backend.note_ready()
     return run
 
 

@@ -58,7 +58,7 @@ class _Training:
 
 
 def inference(example: Example) -> Workload:
-    return Workload("inference", _infer, trusts_first_round=_trust(example))
+    return Workload("inference", _infer, trusts_first_round=_trust(example), is_default=True)
 
 
 def training(example: Example, options: Options, target_keyword: str | None = None) -> Workload:
@@ -66,7 +66,15 @@ def training(example: Example, options: Options, target_keyword: str | None = No
     state = _Training(Loss(options.loss), Updater(options.optimizer), target_keyword)
     # One earlier batch is enough, since every batch after the first starts with gradients.
     lead_in = _forward_and_backward if options.accumulation_steps > 1 else None
-    return Workload("train", _train, state, _prepare, lead_in, trusts_first_round=_trust(example))
+    return Workload(
+        "train",
+        _train,
+        state,
+        _prepare,
+        lead_in,
+        trusts_first_round=_trust(example),
+        is_default=True,
+    )
 
 
 def _prepare(run: Run) -> None:

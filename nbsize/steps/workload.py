@@ -73,6 +73,9 @@ class Backend(ABC):
     def watch(self, nodes: list[Node], name: PassName) -> None:  # noqa: B027
         """Called when the twin is complete, before it first runs."""
 
+    def note_ready(self) -> None:  # noqa: B027
+        """Called after that, once the workload has prepared the twin."""
+
     def stepping(self) -> AbstractContextManager[None]:
         """A context for whatever may run the user's code."""
         return nullcontext()
@@ -165,5 +168,7 @@ class Workload:
     sets_mode: bool = True
     #: When one round is enough. "If tidy" means if it leaves only a torch optimizer's state behind.
     trusts_first_round: Literal["always", "if tidy", "never"] = "if tidy"
+    #: Whether nbsize wrote the step, and so knows that it treats all weights and blocks alike.
+    is_default: bool = False
     #: Under ``pp``, the stage to run.
     stage: Stage | None = None

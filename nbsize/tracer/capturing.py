@@ -38,6 +38,7 @@ from nbsize.tracer.op_cache import OpCache
 from nbsize.tracer.phantom import Phantom, as_subclass
 from nbsize.tracer.recorder import Recorder
 from nbsize.tracer.spaces import host_residence
+from nbsize.tracer.stacks.shortening import Shortening
 
 
 @dataclass
@@ -115,6 +116,7 @@ class Capture:
             hardware, recorder.trace, self.tracer.unrecorded, self.launches.record
         )
         self.compiler = Compiler(self.tracer, self.calls)
+        self.shortening = Shortening(self.tracer, self.calls, self.compiler)
         self._discovers = discovers
         #: Called with each optimizer that is about to step, before the tracer touches it.
         self.before_optimizer_step: Callable[[torch.optim.Optimizer], None] = do_nothing
@@ -164,9 +166,12 @@ class Capture:
         if self.hardware.is_mps:
             note_refusals(trace, self.recorder.spaces.on_cpu())
         self.hub_layers.tell(rise_of_peak)
-        assume_allowances(trace, self._rules, self.tracer.allowances)
+        has_hub_kernels = bool(self.hub_layers.sized)
+        recording.trace, allowances = self.shortening.whole_trace(has_hub_kernels=has_hub_kernels)
+        with self.shortening.of_whole_trace():
+            assume_allowances(recording.trace, self._rules, allowances)
         recording.optimizers = sorted(cls.__name__ for cls in self.holders.optimizers)
-        recording.recomputed = list(self.calls.recomputed)
+        recording.recomputed = self.shortening.with_the_rest(self.calls.recomputed)
         recording.has_estimates = not self._rules.estimated_ops.isdisjoint(ops)
 
     @contextmanager
@@ -193,6 +198,7 @@ class Capture:
             recorder.close()
             self.tracer.restore_outside_tensors()
             self.calls.close()
+            self.shortening.close()
             # It replaces any other outcome, since the model may have caught it and carried on.
             if self.tracer.rule_error:
                 raise self.tracer.rule_error
@@ -201,6 +207,7 @@ class Capture:
         if not is_innermost(self.tracer):
             return
         self.before_optimizer_step(optimizer)
+        self.shortening.before_optimizer_step(optimizer)
         self.holders.before_optimizer_step(optimizer)
         _choose_implementation(optimizer, self.hardware, self.recorder)
         if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):

@@ -55,6 +55,10 @@ class CallTracker:
         self.names: dict[int, str] = {}
         #: For each module that reports its calls: its variables, ours, and what ours replaced.
         self._attached: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
+        #: By layer, what makes its calls, as ``detour(traced, untraced, args, kwargs)``. Each of
+        #: the first two takes ``(args, kwargs)``. The second reports no call, not even of a child.
+        self.detours: dict[str, Callable[..., Any]] = {}
+        self._is_muted = False
         self._calls: list[_OpenCall] = []
         #: Parametrizations, which compute a layer's weight and leave that layer a leaf.
         self._weight_makers: set[str] = set()
@@ -103,6 +107,7 @@ class CallTracker:
         """A phantom that outlives the trace must not keep the twin alive."""
         self.failure = None
         self._attached.clear()
+        self.detours.clear()
 
     def call(
         self, layer: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
@@ -125,7 +130,7 @@ class CallTracker:
 
     def _wrap_call(self, layer: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            if _is_read_by_dynamo():
+            if _is_read_by_dynamo() or self._is_muted:
                 return call(*args, **kwargs)
             return self._run(_OpenCall(layer, True), call, args, kwargs)
 
@@ -133,7 +138,7 @@ class CallTracker:
 
     def _wrap_forward(self, layer: str, forward: Callable[..., Any]) -> Callable[..., Any]:
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            if _is_read_by_dynamo():
+            if _is_read_by_dynamo() or self._is_muted:
                 return forward(*args, **kwargs)
             if self._calls and self._calls[-1].layer == layer and self._calls[-1].awaits_forward:
                 self._calls[-1].awaits_forward = False
@@ -147,6 +152,21 @@ class CallTracker:
         return tracked
 
     def _run(
+        self, call: _OpenCall, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        if (detour := self.detours.get(call.layer)) is None:
+            return self._follow(call, function, args, kwargs)
+        traced = functools.partial(self._follow, call, function)
+        return detour(traced, functools.partial(self._muted, function), args, kwargs)
+
+    def _muted(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        self._is_muted = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_muted = False
+
+    def _follow(
         self, call: _OpenCall, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
     ) -> Any:
         position = self.recorder.position

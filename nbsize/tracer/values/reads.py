@@ -27,6 +27,8 @@ COMPUTED_VALUES = (
     "The model reads tensor values, as with .item(), so the ops that compute those values were "
     "run for real."
 )
+#: In these phases values decide no allocation, so noise will do.
+_AFTER_BACKWARD = ("optimizer", "end")
 
 
 class ValueReads:
@@ -37,6 +39,10 @@ class ValueReads:
         self._reads: Counter[str] = Counter()
         self._layers_given_noise: set[str] = set()
         self._is_closed = False
+        #: How many times values have been asked for.
+        self.count = 0
+        #: Whether any of them came from weights, at a time when they could decide an allocation.
+        self.has_read_results = False
         self.kernel_results = KernelResults()
         #: Set for a whole job, whose weights are never computed. It is the value of any loss.
         self.placeholder: float | None = None
@@ -58,9 +64,10 @@ class ValueReads:
         layer, phase = self._position.layer, self._position.phase
         versions = [record_of(tensor).version for tensor in tensors]
         from_weights = any(version.from_weights for version in versions)
-        # After backward, values decide no allocation, so noise will do. A layer that got noise
-        # once gets it again, so that recomputing it in backward repeats its forward.
-        takes_noise = phase in ("optimizer", "end") or layer in self._layers_given_noise
+        self._note(from_weights)
+        # A layer that got noise once gets it again, so that recomputing it in backward repeats its
+        # forward.
+        takes_noise = phase in _AFTER_BACKWARD or layer in self._layers_given_noise
         # What a job reads outside its models is a metric, or data that it is preparing.
         is_models = phase in ("forward", "loss")
         if self.placeholder is not None:
@@ -89,6 +96,7 @@ class ValueReads:
     def share_of_nonzero(self, tensor: torch.Tensor) -> float | None:
         """An estimate, for a phantom that is too large to read. None if there is no telling."""
         version = record_of(tensor).version
+        self._note(version.from_weights)
         if not can_estimate(version):
             return None
         self._trace.assume(ASSUMED_VALUES)
@@ -100,6 +108,7 @@ class ValueReads:
         version = record_of(tensor).version
         if version.from_weights:
             return None
+        self._note(from_weights=False)
         with torch_internals.plain_torch(), suppress(TraceError):
             (storage,), assumed = self._values.compute([version], exact=True)
             return None if assumed else view_of(storage, layout_of(tensor))
@@ -129,6 +138,10 @@ class ValueReads:
 
     def close(self) -> None:
         self._is_closed = True
+
+    def _note(self, from_weights: bool) -> None:
+        self.count += 1
+        self.has_read_results |= from_weights and self._position.phase not in _AFTER_BACKWARD
 
     def _count_read(self, layer: str) -> None:
         self._reads[layer] += 1

@@ -1,0 +1,1 @@
+"""The private parts of torch that ``tracer/stacks/`` needs."""

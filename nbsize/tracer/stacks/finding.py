@@ -1,0 +1,143 @@
+"""Finds the runs of blocks that look alike. Only a rehearsal shows whether they act alike."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbsize.introspect import torch_internals
+from nbsize.readers.tree import LISTS, Node
+
+#: A shorter stack takes as long to shorten as to trace.
+FEWEST_UNITS = 7
+#: Gemma 3 repeats five sliding-window blocks and a global one.
+_LONGEST_UNIT = 6
+_SETTINGS = frozenset({bool, int, float, str, type(None)})
+
+#: A block's layers, with the block itself first.
+Block = list[Node]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Blocks that follow one another, in units that repeat. A unit is usually a single block."""
+
+    blocks: list[Block]
+    unit_length: int
+
+    @property
+    def units(self) -> int:
+        return len(self.blocks) // self.unit_length
+
+    @property
+    def traced(self) -> tuple[int, int, int, int]:
+        """The units that run: the two at the ends, which often differ, and two like the rest."""
+        return 0, 1, self.units // 2, self.units - 1
+
+    def names(self) -> list[list[str]]:
+        """For each unit, the names of its layers."""
+        length = self.unit_length
+        units = (self.blocks[at : at + length] for at in range(0, len(self.blocks), length))
+        return [[node.name for block in unit for node in block] for unit in units]
+
+
+def stacks_in(nodes: list[Node]) -> list[Stack]:
+    """None of them is inside another."""
+    children = Counter(node.parent for node in nodes)
+    stacks: list[Stack] = []
+    taken: set[str] = set()
+    for position, node in enumerate(nodes):
+        is_long = children[node.name] >= FEWEST_UNITS and node.name not in taken
+        if is_long and isinstance(node.module, (nn.Sequential, *LISTS)):
+            for stack in _runs(_blocks_in(nodes, position)):
+                stacks.append(stack)
+                taken.update(*stack.names())
+    return stacks
+
+
+def tensors_of(block: Block) -> list[torch.Tensor]:
+    """Its parameters, buffers and plain tensor attributes."""
+    found = []
+    for node in block:
+        for module in (node.module, *node.internals.values()):
+            found += [item for _, item in torch_internals.own_parameters(module)]
+            found += [item for _, item in torch_internals.own_buffers(module)]
+            found += [item for item in _attributes(module) if isinstance(item, torch.Tensor)]
+    return found
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    state = vars(module)
+    return [state[name] for name in sorted(state.keys() - torch_internals.MODULE_MACHINERY)]
+
+
+def _blocks_in(nodes: list[Node], position: int) -> list[Block]:
+    """The children of the list at this position."""
+    depth = nodes[position].depth
+    blocks: list[Block] = []
+    for node in itertools.takewhile(lambda node: node.depth > depth, nodes[position + 1 :]):
+        if node.depth == depth + 1:
+            blocks.append([])
+        blocks[-1].append(node)
+    return blocks
+
+
+def _runs(blocks: list[Block]) -> Iterator[Stack]:
+    kinds = _kinds(blocks)
+    start = 0
+    while start < len(blocks):
+        stacks = (_run_from(start, size, blocks, kinds) for size in range(1, _LONGEST_UNIT + 1))
+        stack = next((item for item in stacks if item.units >= FEWEST_UNITS), None)
+        if stack:
+            yield stack
+        start += len(stack.blocks) if stack else 1
+
+
+def _run_from(start: int, unit_length: int, blocks: list[Block], kinds: list[Any]) -> Stack:
+    end = start + unit_length
+    while end < len(kinds) and kinds[end] == kinds[end - unit_length]:
+        end += 1
+    end = min(end, len(kinds))
+    return Stack(blocks[start : end - (end - start) % unit_length], unit_length)
+
+
+def _kinds(blocks: list[Block]) -> list[Any]:
+    """A value for each block, which is equal for blocks that look alike."""
+    structures = [_structure(block) for block in blocks]
+    kinds: list[Any] = [None] * len(blocks)
+    by_structure: dict[Any, list[int]] = {}
+    for index, structure in enumerate(structures):
+        by_structure.setdefault(structure, []).append(index)
+    for number, members in enumerate(by_structure.values()):
+        columns = zip(*(_settings(blocks[index]) for index in members), strict=False)
+        # A setting that no two blocks share, such as the index, says nothing of their kind.
+        telling = [column for column in columns if 1 < len(set(column)) < len(members)]
+        for row, index in enumerate(members):
+            kinds[index] = number, [column[row] for column in telling]
+    return kinds
+
+
+def _structure(block: Block) -> tuple[Any, ...]:
+    return tuple(
+        (
+            type(node.module),
+            node.module.training,
+            len(vars(node.module)),
+            # Checkpointing replaces it.
+            getattr(vars(node.module).get("forward"), "__code__", None),
+            *(
+                (name, item.shape, item.dtype, item.requires_grad)
+                for name, item in torch_internals.own_parameters(node.module)
+            ),
+        )
+        for node in block
+    )
+
+
+def _settings(block: Block) -> list[Any]:
+    values = (value for node in block for value in _attributes(node.module))
+    return [value if type(value) in _SETTINGS else None for value in values]

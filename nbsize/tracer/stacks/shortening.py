@@ -1,0 +1,171 @@
+"""Shortens the deep stacks of one twin, and expands its trace once the run is over."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from nbsize.introspect import function_modes, torch_internals
+from nbsize.introspect.patching import diverted
+from nbsize.introspect.private_api import STACKS
+from nbsize.introspect.rehearsing import context
+from nbsize.readers.tree import Node, owned_parameters
+from nbsize.records.trace import UNBOUNDED, Multiple, Trace
+from nbsize.tracer.compiled.compiler import Compiler
+from nbsize.tracer.dispatch import Tracer
+from nbsize.tracer.kernels.allowances import Allowance
+from nbsize.tracer.layer_calls import CallTracker
+from nbsize.tracer.stacks.expansion import Expansion
+from nbsize.tracer.stacks.finding import Stack, stacks_in
+from nbsize.tracer.stacks.periods import ShortTrace
+from nbsize.tracer.stacks.stand_ins import Doubt, Watch
+from nbsize.tracer.stacks.sweeps import Sweeps
+
+#: What their optimizers allocate for a parameter does not depend on the other parameters.
+_STEP_EACH_APART = ("torch.optim", "bitsandbytes.optim", "transformers.optimization")
+#: What their autograd functions do depends on nothing but the arguments.
+_PURE_FUNCTIONS = ("liger_kernel.",)
+
+
+class Shortening:
+    def __init__(self, tracer: Tracer, calls: CallTracker, compiler: Compiler) -> None:
+        self._tracer, self._calls, self._trace = tracer, calls, tracer.recorder.trace
+        self._compiler = compiler
+        self._watch = Watch(tracer)
+        self._stacks: list[Sweeps] = []
+        self._of_whole_trace: set[str] = set()
+        self._has_left_out = False
+
+    @property
+    def has_left_out(self) -> bool:
+        """Whether the run has left a block out, or has gone wrong in trying to."""
+        return self._has_left_out or bool(self._shortened() or self._watch.reason)
+
+    def start(self, nodes: list[Node]) -> None:
+        """Call it when the twin is ready for its first step."""
+        if STACKS.missing:
+            return
+        with torch_internals.without_functions():
+            stacks = stacks_in(nodes)
+            # A hook on any weight may read the gradients of them all.
+            if not stacks or any(context.has_gradient_hooks(p) for _, p in owned_parameters(nodes)):
+                return
+        for stack in stacks:
+            self._stacks.append(sweeps := Sweeps(stack, self._watch, self._compiler))
+            for index, block in enumerate(stack.blocks):
+                self._calls.detours[block[0].name] = functools.partial(sweeps.call, index)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Has a script hear of two kinds of call that torch does not show to a mode."""
+
+        def apply(cls: type, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            is_pure = cls.__module__.startswith(_PURE_FUNCTIONS)
+            return (
+                self._as_one_call(original, *args, **kwargs)
+                if is_pure
+                else original(*args, **kwargs)
+            )
+
+        with ExitStack() as stack:
+            if self._stacks:
+                stack.enter_context(context.applying_functions(apply))
+                # It decides on the fast paths of torch's transformer layers.
+                stack.enter_context(
+                    diverted(torch.overrides, "has_torch_function", self._as_one_call)
+                )
+            yield
+
+    def _as_one_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for sweeps in self._stacks:
+            if (listener := sweeps.listener) is not None and function_modes.is_on_top(listener):
+                with function_modes.without(listener):
+                    return listener.__torch_function__(function, (), args, kwargs)
+        return function(*args, **kwargs)
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The weights of the blocks that were left out have no gradients, so it skips them."""
+        is_known = type(optimizer).__module__.startswith(_STEP_EACH_APART)
+        is_plain = not isinstance(optimizer, torch.optim.LBFGS) and not context.has_step_hooks(
+            optimizer
+        )
+        if self._shortened() and not (is_known and is_plain):
+            self._watch.doubt("The optimizer may keep one tensor for several parameters.")
+
+    def with_the_rest(self, layers: Iterable[str]) -> list[str]:
+        """These layers, with each block that was left out taking after the traced ones."""
+        found = list(layers)
+        for stack in (sweeps.stack for sweeps in self._shortened()):
+            names, given = stack.names(), set(found)
+            others = [own for unit, own in enumerate(names) if unit not in stack.traced]
+            places = [place for place, name in enumerate(names[1]) if name in given]
+            given.difference_update(*others)
+            found = [name for name in found if name in given]
+            found += [own[place] for own in others for place in places]
+        return found
+
+    def whole_trace(self, *, has_hub_kernels: bool) -> tuple[Trace, dict[int, Allowance]]:
+        """The trace with every block in it, and its allowances. Raises ``Doubt``.
+
+        It shares its assumptions with the recorder's trace, to which some are still to be added.
+        """
+        trace, allowances = self._trace, self._tracer.allowances
+        if not self.has_left_out:
+            return trace, allowances
+        if has_hub_kernels or trace.on_other_cards or trace.skipped:
+            self._watch.doubt("A note was worked out from the trace before it was expanded.")
+        if self._tracer.recorder.values.has_read_results:
+            self._watch.doubt("The step reads values that the missing blocks would change.")
+        self.check()
+        for sweeps in self._shortened():
+            sweeps.check()
+            trace, allowances = _expanded(trace, allowances, sweeps.stack)
+        return trace, allowances
+
+    @contextmanager
+    def of_whole_trace(self) -> Iterator[None]:
+        """The assumptions that this block adds were worked out from the expanded trace."""
+        before = set(self._trace.assumptions)
+        yield
+        self._of_whole_trace |= self._trace.assumptions.keys() - before
+
+    def check(self) -> None:
+        """Raises ``Doubt`` if the model has hidden one, or if a margin rests on the short trace."""
+        if self._watch.reason:
+            raise Doubt(self._watch.reason)
+        for text, could_add in self._trace.assumptions.items() if self.has_left_out else ():
+            is_in_bytes = 0 < could_add < UNBOUNDED and not isinstance(could_add, Multiple)
+            if is_in_bytes and text not in self._of_whole_trace:
+                self._watch.doubt("A margin was worked out from the trace before it was expanded.")
+
+    def close(self) -> None:
+        """Let go of the twin."""
+        self._has_left_out = self.has_left_out
+        self._stacks.clear()
+
+    def _shortened(self) -> list[Sweeps]:
+        return [sweeps for sweeps in self._stacks if sweeps.is_shortened]
+
+
+def _expanded(
+    trace: Trace, allowances: dict[int, Allowance], stack: Stack
+) -> tuple[Trace, dict[int, Allowance]]:
+    on_host, streams = trace.on_host, trace.streams
+    tags = {
+        at: (at in on_host, streams.get(at), allowances.get(at))
+        for at in (*on_host, *streams, *allowances)
+    }
+    short = ShortTrace(trace.events, stack.names(), stack.traced)
+    short.check_units(tags)
+    expansion = Expansion(short)
+    tagged = [(new, old) for new, old in enumerate(expansion.origins) if old in tags]
+    whole = dataclasses.replace(
+        trace,
+        events=expansion.events,
+        on_host={new for new, old in tagged if old in on_host},
+        streams={new: streams[old] for new, old in tagged if old in streams},
+    )
+    return whole, {new: allowances[old] for new, old in tagged if old in allowances}

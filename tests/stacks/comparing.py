@@ -1,0 +1,69 @@
+"""Sizes a model with its deep stacks shortened and in full, and compares all that is found."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from unittest import mock
+
+import pandas as pd
+
+from nbsize.options.declared import parse_options
+from nbsize.run import passes
+from nbsize.run.session import Session
+from nbsize.tracer.stacks.shortening import Shortening
+from nbsize.tracer.stacks.stand_ins import Doubt
+
+
+@dataclass
+class Outcome:
+    #: The traces that were expanded, and kept.
+    shortened: int = 0
+    #: Why each of the others that had left a block out was made again.
+    doubts: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def full_traces():
+    return mock.patch.object(Shortening, "start", lambda self, nodes: None)
+
+
+@contextmanager
+def counting():
+    outcome, run = Outcome(), passes.run_workload
+
+    def counted(workload, model_set, example, backend, rank):
+        shortening = backend.capture.shortening
+        try:
+            run(workload, model_set, example, backend, rank)
+            shortening.check()
+        except (Doubt, Exception) as error:
+            if shortening.has_left_out:
+                (outcome.doubts if isinstance(error, Doubt) else outcome.errors).append(str(error))
+            raise
+        outcome.shortened += shortening.has_left_out
+
+    with mock.patch.object(passes, "run_workload", counted):
+        yield outcome
+
+
+def assert_same(model, *inputs, kwargs=None, **options):
+    """The frames must be equal, and so must each event of each trace."""
+
+    def size():
+        return Session(model, inputs, kwargs).size(parse_options(options))
+
+    with counting() as outcome:
+        short = size()
+    with full_traces():
+        full = size()
+    assert short.passes.traced.keys() == full.passes.traced.keys()
+    for ours, theirs in zip(short.passes.traced.values(), full.passes.traced.values(), strict=True):
+        for position, pair in enumerate(zip(ours.trace.events, theirs.trace.events, strict=False)):
+            assert type(pair[0]) is type(pair[1]), (position, pair)
+            assert pair[0] == pair[1], (position, pair)
+        assert ours.trace == theirs.trace
+        assert ours.unreached == theirs.unreached
+        assert set(ours.recomputed) == set(theirs.recomputed)
+    ours, theirs = short.frame(), full.frame()
+    pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
+    assert ours.attrs == theirs.attrs
+    return outcome
