@@ -1,4 +1,4 @@
-"""Stacks of blocks that look alike, of which the one in the middle may differ in some way."""
+"""Stacks of blocks that look alike, of which one may differ in some way."""
 
 import contextlib
 import itertools
@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-DEPTH, ODD, WIDTH = 7, 2, 8
+#: Blocks 0, 1, 4 and 8 are traced.
+DEPTH, ODD, WIDTH = 9, 2, 8
 
 
 class Block(nn.Module):
@@ -39,6 +40,7 @@ class Stack(nn.Module):
 
     def forward(self, x):
         x, shared = self.stem(x), {"losses": [], "counter": itertools.count()}
+        shared["blocks"] = self.blocks
         for block in self.blocks:
             x = self.between(block, x, shared)
         return sum((item.sum() for item in shared["losses"]), x)
@@ -220,7 +222,7 @@ def dropped_at_random(block, x, shared):
 
 
 def tied(block, model):
-    block.up = model.blocks[ODD + 1].up
+    block.up = model.blocks[ODD - 1 if ODD == DEPTH - 1 else ODD + 1].up
 
 
 def _hook_on_weight(block, x, shared):
@@ -228,9 +230,103 @@ def _hook_on_weight(block, x, shared):
     return block(x, shared)
 
 
+def freed_late(block, hidden, shared):
+    """The same calls from the same lines, but one block holds a temporary for longer."""
+    wide = hidden.detach().repeat(100, 1, 1)
+    wide = wide if block.index == ODD else None
+    return hidden.repeat(50, 1, 1).sum(0, keepdim=True)
+
+
+def output_kept(block, x, shared):
+    output = shared["kept", block.index] = block(x, shared)
+    return output
+
+
+def outputs_of_the_traced_kept(block, x, shared):
+    return (output_kept if block.index in (1, DEPTH // 2) else nn.Module.__call__)(block, x, shared)
+
+
+def outlives_the_other_outputs(block, x, shared):
+    output = output_kept(block, x, shared)
+    if block.index == ODD:
+        block.left = output
+    return output
+
+
+def widens_by_a_table(block, hidden, shared):
+    copies = [1 + (index == ODD) for index in range(DEPTH)][block.index]
+    return hidden.repeat(copies, 1, 1).sum(0, keepdim=True)
+
+
+def by_its_own_value(block, hidden, shared):
+    return hidden.repeat(int(block.copies), 1, 1).sum(0, keepdim=True)
+
+
+def with_values():
+    model = Stack(by_its_own_value)
+    for block in model.blocks:
+        block.register_buffer("copies", torch.tensor(9 if block.index == ODD else 1))
+    return model
+
+
+def counts_in_a_tensor(block, hidden, shared):
+    shared["count"].add_(1)
+    return hidden.sin()
+
+
+def reads_the_count(block, x, shared):
+    if not block.index:
+        shared["count"] = torch.zeros(())
+    x = block(x, shared)
+    if block.index == DEPTH - 1:
+        shared["losses"].append(x.repeat(int(shared["count"]), 1, 1))
+    return x
+
+
+def reads_the_result(block, x, shared):
+    x = block(x, shared)
+    if block.index == DEPTH - 1:
+        shared["losses"].append(x[x > 0.5])
+    return x
+
+
+def ends_early(block, x, shared):
+    return block(x, shared) if block.index <= ODD else x
+
+
+def under_autocast(block, hidden, shared):
+    with torch.autocast("cpu", enabled=block.index == ODD):
+        return (hidden @ hidden.mT @ hidden).float()
+
+
+def accumulator_hooked(block, x, shared):
+    if not block.index and torch.is_grad_enabled():
+        shared["node"] = torch.autograd.graph.get_gradient_edge(shared["blocks"][ODD].up.weight).node
+        shared["node"].register_prehook(lambda gradients: (hungry(gradients[0][None])[0],))
+    return block(x, shared)
+
+
+def regularised(block, x, shared):
+    if not block.index:
+        shared["losses"] += [item.up.weight.square() for item in shared["blocks"]]
+    return block(x, shared)
+
+
 #: In none of these may the odd block be taken for one of the others.
 DIFFERING = {
     "a branch on the index": lambda: in_one_block(lambda block, hidden, shared: hidden.exp().sin()),
+    "a table by index": lambda: Stack(widens_by_a_table),
+    "a buffer's value": with_values,
+    "a temporary freed late": lambda: Stack(freed_late),
+    "an output kept": lambda: around_one_block(output_kept),
+    "the traced blocks' outputs kept": lambda: Stack(between=outputs_of_the_traced_kept),
+    "an output kept for longer": lambda: Stack(between=outlives_the_other_outputs),
+    "a count in a tensor": lambda: Stack(counts_in_a_tensor, reads_the_count),
+    "a result read": lambda: Stack(between=reads_the_result),
+    "an early exit": lambda: Stack(between=ends_early),
+    "autocast": lambda: Stack(under_autocast),
+    "a hook on an accumulator": lambda: Stack(between=accumulator_hooked),
+    "a penalty on all weights": lambda: Stack(between=regularised),
     "a counter outside": lambda: Stack(counted),
     "another operand": lambda: Stack(by_position),
     "another attention kernel": lambda: Stack(attention),
