@@ -228,8 +228,9 @@ def test_a_missing_name_costs_only_its_feature(feature, name, use, unaffected, r
 
 
 def test_every_feature_has_a_case():
-    # Without its names the compiler gives way to eager code, and raises nothing.
-    assert [case[0] for case in CASES] == [name for name in FEATURES if name != "COMPILING"]
+    # Without their names, compiled code is sized as eager code and every block is traced.
+    optional = "COMPILING", "STACKS"
+    assert [case[0] for case in CASES] == [name for name in FEATURES if name not in optional]
 
 
 def test_without_a_name_of_the_compiler_compiled_code_is_sized_as_eager(remove):

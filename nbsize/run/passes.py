@@ -299,16 +299,13 @@ class Attempts:
             job = id(model_set), id(backend.options.optimizer), backend.options.kernels
             backend.may_shorten = workload.is_default and job not in self._doubted
             try:
-                traced = attempt(backend)
-                backend.capture.shortening.check()
+                return attempt(backend)
             except Doubt:
                 self._doubted.add(job)
             except Exception:
                 # Only a full trace can tell that the model is to blame.
                 if not backend.capture.shortening.has_left_out:
                     raise
-            else:
-                return traced
             return None
 
         first_backend = functools.partial(
@@ -344,7 +341,7 @@ def _as_pass(workload: Workload, example: Example, backend: PhantomBackend) -> P
     return Pass(
         workload,
         example,
-        backend.trace,
+        backend.whole_trace(workload),
         backend.inventory_after,
         has_estimates=recording.has_estimates,
         optimizers=recording.optimizers,

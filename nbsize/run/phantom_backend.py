@@ -31,7 +31,7 @@ from nbsize.records.errors import CannotTrain, LayoutError, TraceError, as_cause
 from nbsize.records.inventory import Inventory, Shape
 from nbsize.records.limits import LimitError
 from nbsize.records.schema import INPUT, LOSS, abridged, shape_text
-from nbsize.records.trace import Allocation, Mark, PassName
+from nbsize.records.trace import Allocation, Mark, PassName, Trace
 from nbsize.run.pipeline.repeats import RepeatedMicrobatches
 from nbsize.run.placement import Placement
 from nbsize.steps.loss import CHUNKS_HAD_NO_EFFECT
@@ -232,10 +232,15 @@ class PhantomBackend(Backend):
         if self.rounds.is_growing:
             self._holders.empty_layers()
         self.capture.finish()
-        self.trace = self.capture.recording.trace
-        if workload.name == "train":
-            move_own_loss(self.trace)
         return False
+
+    def whole_trace(self, workload: Workload) -> Trace:
+        """Call it once, after the run. It raises ``Doubt`` if a shortened run was not enough."""
+        self.capture.complete()
+        trace = self.capture.recording.trace
+        if workload.name == "train":
+            move_own_loss(trace)
+        return trace
 
     def clean_up(self) -> None:
         remove_escaped(self.recorder, self.report)

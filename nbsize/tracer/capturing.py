@@ -132,6 +132,7 @@ class Capture:
             stack.enter_context(isolated_and_guarded(self.recorder.trace.assume))
             stack.enter_context(self._tracing())
             if self._discovers:
+                stack.callback(self.complete)
                 stack.callback(self.finish)
                 stack.enter_context(self.cuda_calls.listening())
                 stack.enter_context(Discovery(self, earlier).watching())
@@ -157,7 +158,7 @@ class Capture:
         self.tracer.step_start = self.tracer.op_count
 
     def finish(self) -> None:
-        """Stop recording, and complete the recording."""
+        """Stop recording, and note what only the running code can tell."""
         self.recorder.stop()
         recording, trace = self.recording, self.recorder.trace
         ops = trace.op_names()
@@ -166,13 +167,15 @@ class Capture:
         if self.hardware.is_mps:
             note_refusals(trace, self.recorder.spaces.on_cpu())
         self.hub_layers.tell(rise_of_peak)
-        has_hub_kernels = bool(self.hub_layers.sized)
-        recording.trace, allowances = self.shortening.whole_trace(has_hub_kernels=has_hub_kernels)
-        with self.shortening.of_whole_trace():
-            assume_allowances(recording.trace, self._rules, allowances)
+        self.shortening.finish(has_hub_kernels=bool(self.hub_layers.sized))
         recording.optimizers = sorted(cls.__name__ for cls in self.holders.optimizers)
         recording.recomputed = self.shortening.with_the_rest(self.calls.recomputed)
         recording.has_estimates = not self._rules.estimated_ops.isdisjoint(ops)
+
+    def complete(self) -> None:
+        """After ``finish``, work on the trace alone. It is quicker once the guard has ended."""
+        self.recording.trace, allowances = self.shortening.whole_trace()
+        assume_allowances(self.recording.trace, self._rules, allowances)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -375,6 +375,7 @@ def _made_of(
         else:
             made = phantom_over(storages[result.storage], result.layout, cls)
         made.view_depth = depth
+        storages[result.storage].record.has_views = True
     else:
         made = phantom_over(storages[result.storage], result.layout)
     if sources and isinstance(made, Phantom):

@@ -99,6 +99,7 @@ class StorageRecord:
         "__weakref__",
         "allocation",
         "form",
+        "has_views",
         "is_unread",
         "is_weight",
         "layer",
@@ -122,6 +123,7 @@ class StorageRecord:
         self.form = form
         self.token = owner.token
         self.is_unread = True
+        self.has_views = False
         self.is_weight = False
         #: Set if it is, or once was, in the host memory of a GPU.
         self.residence: Residence | None = None

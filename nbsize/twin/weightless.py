@@ -18,6 +18,7 @@ from nbsize.libraries import quirks
 from nbsize.readers.tree import Node
 from nbsize.tracer.phantom import Phantom, is_dense, phantom_class
 from nbsize.tracer.recorder import Recorder
+from nbsize.tracer.stacks.stand_ins import StandIn
 from nbsize.tracer.storage import record_of
 from nbsize.twin.adjusting import rebuilt_wrapper
 from nbsize.twin.copying import Copier
@@ -58,6 +59,7 @@ def make_traceable(nodes: list[Node], assume: Callable[[str], None]) -> None:
 
 
 _DEEPEST_TUPLE = 3
+_FAKE_TENSORS = Phantom, StandIn
 
 
 def remove_escaped(recorder: Recorder, report: Callable[[str], None]) -> None:
@@ -73,9 +75,7 @@ def remove_escaped(recorder: Recorder, report: Callable[[str], None]) -> None:
     escaped: tuple[Any, ...] = tuple(
         item
         for item in gc.get_objects()
-        if issubclass(type(item), Phantom)
-        and has_storage(item)
-        and record_of(item).owner is recorder
+        if issubclass(type(item), _FAKE_TENSORS) and _is_of(recorder, item)
     )
     for _ in range(_DEEPEST_TUPLE):
         if not escaped:
@@ -84,6 +84,12 @@ def remove_escaped(recorder: Recorder, report: Callable[[str], None]) -> None:
         holders = [item for item in gc.get_referrers(*escaped) if item is not escaped]
         _remove_from(holders, identities, report)
         escaped = tuple(item for item in holders if isinstance(item, tuple))
+
+
+def _is_of(recorder: Recorder, tensor: Phantom | StandIn) -> bool:
+    if isinstance(tensor, StandIn):
+        return tensor.watch.tracer.recorder is recorder
+    return has_storage(tensor) and record_of(tensor).owner is recorder
 
 
 def _remove_from(holders: list[Any], identities: set[int], report: Callable[[str], None]) -> None:

@@ -23,25 +23,30 @@ class Outcome:
 
 
 def full_traces():
-    return mock.patch.object(Shortening, "start", lambda self, nodes: None)
+    return mock.patch.object(Shortening, "start")
 
 
 @contextmanager
 def counting():
-    outcome, run = Outcome(), passes.run_workload
+    outcome = Outcome()
 
-    def counted(workload, model_set, example, backend, rank):
-        shortening = backend.capture.shortening
-        try:
-            run(workload, model_set, example, backend, rank)
-            shortening.check()
-        except (Doubt, Exception) as error:
-            if shortening.has_left_out:
-                (outcome.doubts if isinstance(error, Doubt) else outcome.errors).append(str(error))
-            raise
-        outcome.shortened += shortening.has_left_out
+    def counted(name, backend_at):
+        original = getattr(passes, name)
 
-    with mock.patch.object(passes, "run_workload", counted):
+        def call(*args):
+            shortening = args[backend_at].capture.shortening
+            try:
+                result = original(*args)
+            except (Doubt, Exception) as error:
+                if shortening.has_left_out:
+                    (outcome.doubts if type(error) is Doubt else outcome.errors).append(str(error))
+                raise
+            outcome.shortened += result is not None and shortening.has_left_out
+            return result
+
+        return mock.patch.object(passes, name, call)
+
+    with counted("run_workload", 3), counted("_as_pass", 2):
         yield outcome
 
 

@@ -301,7 +301,9 @@ def under_autocast(block, hidden, shared):
 
 def accumulator_hooked(block, x, shared):
     if not block.index and torch.is_grad_enabled():
-        shared["node"] = torch.autograd.graph.get_gradient_edge(shared["blocks"][ODD].up.weight).node
+        shared["node"] = torch.autograd.graph.get_gradient_edge(
+            shared["blocks"][ODD].up.weight
+        ).node
         shared["node"].register_prehook(lambda gradients: (hungry(gradients[0][None])[0],))
     return block(x, shared)
 
@@ -310,6 +312,12 @@ def regularised(block, x, shared):
     if not block.index:
         shared["losses"] += [item.up.weight.square() for item in shared["blocks"]]
     return block(x, shared)
+
+
+class StackingOptimizer(torch.optim.SGD):
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        torch.cat([item.grad.flatten() for item in weights if item.grad is not None])
 
 
 #: In none of these may the odd block be taken for one of the others.

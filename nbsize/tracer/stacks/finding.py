@@ -1,6 +1,7 @@
 """Finds the runs of blocks that look alike. Only a rehearsal shows whether they act alike."""
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,36 +27,29 @@ Block = list[Node]
 class Stack:
     """Blocks that follow one another, in units that repeat. A unit is usually a single block."""
 
-    blocks: list[Block]
+    #: For each unit, the names of its layers.
+    names: list[list[str]]
     unit_length: int
-
-    @property
-    def units(self) -> int:
-        return len(self.blocks) // self.unit_length
 
     @property
     def traced(self) -> tuple[int, int, int, int]:
         """The units that run: the two at the ends, which often differ, and two like the rest."""
-        return 0, 1, self.units // 2, self.units - 1
-
-    def names(self) -> list[list[str]]:
-        """For each unit, the names of its layers."""
-        length = self.unit_length
-        units = (self.blocks[at : at + length] for at in range(0, len(self.blocks), length))
-        return [[node.name for block in unit for node in block] for unit in units]
+        return 0, 1, len(self.names) // 2, len(self.names) - 1
 
 
-def stacks_in(nodes: list[Node]) -> list[Stack]:
+def stacks_in(nodes: list[Node]) -> list[tuple[Stack, list[Block]]]:
     """None of them is inside another."""
     children = Counter(node.parent for node in nodes)
-    stacks: list[Stack] = []
+    stacks = []
     taken: set[str] = set()
     for position, node in enumerate(nodes):
         is_long = children[node.name] >= FEWEST_UNITS and node.name not in taken
         if is_long and isinstance(node.module, (nn.Sequential, *LISTS)):
-            for stack in _runs(_blocks_in(nodes, position)):
-                stacks.append(stack)
-                taken.update(*stack.names())
+            for blocks, length in _runs(_blocks_in(nodes, position)):
+                units = (blocks[at : at + length] for at in range(0, len(blocks), length))
+                names = [[item.name for block in unit for item in block] for unit in units]
+                stacks.append((Stack(names, length), blocks))
+                taken.update(*names)
     return stacks
 
 
@@ -86,23 +80,24 @@ def _blocks_in(nodes: list[Node], position: int) -> list[Block]:
     return blocks
 
 
-def _runs(blocks: list[Block]) -> Iterator[Stack]:
+def _runs(blocks: list[Block]) -> Iterator[tuple[list[Block], int]]:
+    """Each with the length of its unit."""
     kinds = _kinds(blocks)
     start = 0
     while start < len(blocks):
-        stacks = (_run_from(start, size, blocks, kinds) for size in range(1, _LONGEST_UNIT + 1))
-        stack = next((item for item in stacks if item.units >= FEWEST_UNITS), None)
-        if stack:
-            yield stack
-        start += len(stack.blocks) if stack else 1
+        for length in range(1, _LONGEST_UNIT + 1):
+            if (units := _repeats(kinds[start:], length)) >= FEWEST_UNITS:
+                yield blocks[start : start + units * length], length
+                start += units * length
+                break
+        else:
+            start += 1
 
 
-def _run_from(start: int, unit_length: int, blocks: list[Block], kinds: list[Any]) -> Stack:
-    end = start + unit_length
-    while end < len(kinds) and kinds[end] == kinds[end - unit_length]:
-        end += 1
-    end = min(end, len(kinds))
-    return Stack(blocks[start : end - (end - start) % unit_length], unit_length)
+def _repeats(kinds: list[Any], length: int) -> int:
+    """How many times the first ``length`` kinds occur in a row."""
+    agreeing = itertools.takewhile(bool, map(operator.eq, kinds, kinds[length:]))
+    return 1 + sum(agreeing) // length
 
 
 def _kinds(blocks: list[Block]) -> list[Any]:

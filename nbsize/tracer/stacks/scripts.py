@@ -7,6 +7,7 @@ call is compared with the script, and gets stand-ins for the tensors that it wou
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -30,6 +31,8 @@ _PLAIN = frozenset(
 )
 #: These go with their type, since 1, 1.0 and True are equal but promote differently.
 _NUMBERS = frozenset({float, bool, complex})
+#: Stochastic depth calls these with another rate in each block.
+_ONLY_SCALE = frozenset({"bernoulli_", "div", "div_", "mul", "mul_"})
 _NEW = object()
 
 
@@ -138,25 +141,27 @@ class Script(_Following):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        was_usable = self.is_usable and _progress(self._tracer) == self._reached
+        given: list[torch.Tensor] = []
+        arguments = None
+        if self.is_usable and _progress(self._tracer) == self._reached:
+            with suppress(_Unfollowable):
+                arguments = self._arguments(args, kwargs, given)
         # It stays so if the call raises, and the block catches that.
         self.is_usable = False
         result = func(*args, **(kwargs or {}))
-        if was_usable:
-            try:
-                self._write(func, args, kwargs, result)
-            except _Unfollowable:
-                return result
-            self.is_usable, self._reached = True, _progress(self._tracer)
+        if arguments is not None:
+            with suppress(_Unfollowable):
+                self._write(func, arguments, given, result)
+                self.is_usable, self._reached = True, _progress(self._tracer)
         return result
 
     def end(self) -> None:
         self.is_usable &= _progress(self._tracer) == self._reached
         self._packing_hooks.clear()
 
-    def _write(self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        given: list[torch.Tensor] = []
-        arguments = self._arguments(args, kwargs, given)
+    def _write(
+        self, func: Callable[..., Any], arguments: list[Any], given: list[torch.Tensor], result: Any
+    ) -> None:
         outline = self._outline(result, given)
         if _progress(self._tracer) == self._reached and outline is result:
             self.lines.append(_Line(func, arguments, None, None, outline))
@@ -200,7 +205,10 @@ class Rehearsal(_Following):
         given: list[torch.Tensor] = []
         try:
             function, arguments, source, circumstances, result = self._lines[watch.calls]
-            if function != func or arguments != self._arguments(args, kwargs, given):
+            actual = self._arguments(args, kwargs, given)
+            if function != func or (
+                actual != arguments and not _differ_in_scale(func, actual, arguments)
+            ):
                 self._differs()
             if circumstances and (
                 source != source_line(sys._getframe(1)) or circumstances != self._circumstances()
@@ -231,6 +239,15 @@ class Rehearsal(_Following):
 
     def _differs(self) -> NoReturn:
         self._watch.doubt("A block makes other torch calls than the one that was traced.")
+
+
+def _differ_in_scale(function: Callable[..., Any], *calls: list[Any]) -> bool:
+    """Whether two calls differ only in a float on which no memory depends."""
+    first, second = (
+        [float if type(item) is tuple and item[0] is float else item for item in call]
+        for call in calls
+    )
+    return getattr(function, "__name__", "") in _ONLY_SCALE and first == second
 
 
 def _progress(tracer: Tracer) -> tuple[int, int]:

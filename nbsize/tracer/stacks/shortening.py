@@ -36,13 +36,11 @@ class Shortening:
         self._compiler = compiler
         self._watch = Watch(tracer)
         self._stacks: list[Sweeps] = []
-        self._of_whole_trace: set[str] = set()
-        self._has_left_out = False
 
     @property
     def has_left_out(self) -> bool:
         """Whether the run has left a block out, or has gone wrong in trying to."""
-        return self._has_left_out or bool(self._shortened() or self._watch.reason)
+        return bool(self._shortened() or self._watch.reason)
 
     def start(self, nodes: list[Node]) -> None:
         """Call it when the twin is ready for its first step."""
@@ -53,9 +51,9 @@ class Shortening:
             # A hook on any weight may read the gradients of them all.
             if not stacks or any(context.has_gradient_hooks(p) for _, p in owned_parameters(nodes)):
                 return
-        for stack in stacks:
-            self._stacks.append(sweeps := Sweeps(stack, self._watch, self._compiler))
-            for index, block in enumerate(stack.blocks):
+        for stack, blocks in stacks:
+            self._stacks.append(sweeps := Sweeps(stack, blocks, self._watch, self._compiler))
+            for index, block in enumerate(blocks):
                 self._calls.detours[block[0].name] = functools.partial(sweeps.call, index)
 
     @contextmanager
@@ -77,7 +75,12 @@ class Shortening:
                 stack.enter_context(
                     diverted(torch.overrides, "has_torch_function", self._as_one_call)
                 )
-            yield
+            try:
+                yield
+            except Doubt as doubt:
+                # Its frames refer to the twin, which would outlive the run.
+                doubt.__traceback__ = doubt.__context__ = None
+                raise Doubt(*doubt.args) from None
 
     def _as_one_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for sweeps in self._stacks:
@@ -99,7 +102,7 @@ class Shortening:
         """These layers, with each block that was left out taking after the traced ones."""
         found = list(layers)
         for stack in (sweeps.stack for sweeps in self._shortened()):
-            names, given = stack.names(), set(found)
+            names, given = stack.names, set(found)
             others = [own for unit, own in enumerate(names) if unit not in stack.traced]
             places = [place for place, name in enumerate(names[1]) if name in given]
             given.difference_update(*others)
@@ -107,47 +110,39 @@ class Shortening:
             found += [own[place] for own in others for place in places]
         return found
 
-    def whole_trace(self, *, has_hub_kernels: bool) -> tuple[Trace, dict[int, Allowance]]:
-        """The trace with every block in it, and its allowances. Raises ``Doubt``.
-
-        It shares its assumptions with the recorder's trace, to which some are still to be added.
-        """
-        trace, allowances = self._trace, self._tracer.allowances
-        if not self.has_left_out:
-            return trace, allowances
-        if has_hub_kernels or trace.on_other_cards or trace.skipped:
-            self._watch.doubt("A note was worked out from the trace before it was expanded.")
+    def finish(self, *, has_hub_kernels: bool) -> None:
+        """Call it after the last step, while the twin is still alive."""
+        if not self._shortened():
+            return
+        if has_hub_kernels or self._trace.on_other_cards or self._trace.skipped:
+            self._watch.doubt("A note was worked out from the short trace.")
         if self._tracer.recorder.values.has_read_results:
             self._watch.doubt("The step reads values that the missing blocks would change.")
-        self.check()
         for sweeps in self._shortened():
             sweeps.check()
-            trace, allowances = _expanded(trace, allowances, sweeps.stack)
-        return trace, allowances
-
-    @contextmanager
-    def of_whole_trace(self) -> Iterator[None]:
-        """The assumptions that this block adds were worked out from the expanded trace."""
-        before = set(self._trace.assumptions)
-        yield
-        self._of_whole_trace |= self._trace.assumptions.keys() - before
-
-    def check(self) -> None:
-        """Raises ``Doubt`` if the model has hidden one, or if a margin rests on the short trace."""
-        if self._watch.reason:
-            raise Doubt(self._watch.reason)
-        for text, could_add in self._trace.assumptions.items() if self.has_left_out else ():
-            is_in_bytes = 0 < could_add < UNBOUNDED and not isinstance(could_add, Multiple)
-            if is_in_bytes and text not in self._of_whole_trace:
-                self._watch.doubt("A margin was worked out from the trace before it was expanded.")
 
     def close(self) -> None:
         """Let go of the twin."""
-        self._has_left_out = self.has_left_out
-        self._stacks.clear()
+        for sweeps in self._stacks:
+            sweeps.close()
+
+    def whole_trace(self) -> tuple[Trace, dict[int, Allowance]]:
+        """The trace with every block in it, and its allowances."""
+        trace, allowances = self._trace, self._tracer.allowances
+        if self._watch.reason:
+            raise Doubt(self._watch.reason)
+        for sweeps in self._shortened():
+            if any(map(_is_in_bytes, trace.assumptions.values())):
+                raise Doubt("A margin was worked out from the short trace.")
+            trace, allowances = _expanded(trace, allowances, sweeps.stack)
+        return trace, allowances
 
     def _shortened(self) -> list[Sweeps]:
         return [sweeps for sweeps in self._stacks if sweeps.is_shortened]
+
+
+def _is_in_bytes(could_add: float) -> bool:
+    return 0 < could_add < UNBOUNDED and not isinstance(could_add, Multiple)
 
 
 def _expanded(
@@ -158,7 +153,7 @@ def _expanded(
         at: (at in on_host, streams.get(at), allowances.get(at))
         for at in (*on_host, *streams, *allowances)
     }
-    short = ShortTrace(trace.events, stack.names(), stack.traced)
+    short = ShortTrace(trace.events, stack.names, stack.traced)
     short.check_units(tags)
     expansion = Expansion(short)
     tagged = [(new, old) for new, old in enumerate(expansion.origins) if old in tags]

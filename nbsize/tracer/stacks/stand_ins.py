@@ -54,9 +54,9 @@ class StandIn(torch.Tensor):
     ) -> Any:
         """Only a call outside a rehearsal gets here."""
         stand_in = next(_stand_ins_in([*args, *(kwargs or {}).values()]))
-        if func in _QUESTIONS and stand_in.carried is not None:
-            return func(stand_in.carried, *args[1:], **(kwargs or {}))
-        stand_in.watch.doubt("A tensor of a block that was left out is used outside that block.")
+        if func not in _QUESTIONS or stand_in.carried is None:
+            stand_in.watch.doubt("A tensor of a block that was left out is used outside it.")
+        return func(stand_in.carried, *args[1:], **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

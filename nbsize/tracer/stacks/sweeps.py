@@ -4,20 +4,21 @@ The hidden state passes over the blocks that are left out, so the trace is that 
 stack has only those four. Between blocks the model holds a stand-in that carries it.
 """
 
+import dataclasses
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nbsize.introspect import torch_internals
 from nbsize.introspect.rehearsing import context
+from nbsize.libraries.quirks import results_in
 from nbsize.tracer.compiled.compiler import Compiler
 from nbsize.tracer.op_cache import layout_of
 from nbsize.tracer.phantom import Phantom
-from nbsize.tracer.stacks.finding import Stack, tensors_of
+from nbsize.tracer.stacks.finding import Block, Stack, tensors_of
 from nbsize.tracer.stacks.scripts import Label, Outside, Rehearsal, Script
 from nbsize.tracer.stacks.stand_ins import (
     BETWEEN,
@@ -33,7 +34,7 @@ from nbsize.tracer.storage import record_of
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-@dataclass
+@dataclasses.dataclass
 class _Pattern:
     """How one block of the unit ran when it was traced."""
 
@@ -47,9 +48,9 @@ class _Pattern:
 class Sweeps:
     """A forward goes through the stack once, and each such sweep has scripts of its own."""
 
-    def __init__(self, stack: Stack, watch: Watch, compiler: Compiler) -> None:
-        self.stack = stack
-        #: Whether a block has been left out. From then on, any difference is a doubt.
+    def __init__(self, stack: Stack, blocks: list[Block], watch: Watch, compiler: Compiler) -> None:
+        self.stack, self._blocks = stack, blocks
+        #: Whether the model has been given a stand-in. From then on, any difference is a doubt.
         self.is_shortened = False
         #: The mode that hears the calls of the block that is running, if one does.
         self.listener: Script | Rehearsal | None = None
@@ -68,11 +69,15 @@ class Sweeps:
         #: By their place among the last block's outputs, the tensors that the next one must get.
         self._handed_on: dict[int, weakref.ref[torch.Tensor]] = {}
         self._layouts: dict[int, Any] = {}
+        #: The identities of the other tensors that each block of the unit is given.
+        self._given: dict[int, list[int]] = {}
         self._ops_so_far = 0
         self._sweep = object()
 
     def call(self, index: int, traced: Call, untraced: Call, args: Any, kwargs: Any) -> Any:
         unit = index // self.stack.unit_length
+        if unit >= len(self.stack.names):
+            return traced(args, kwargs)
         is_traced = unit in self.stack.traced
         if torch_internals.is_in_backward():
             if not is_traced and self.is_shortened:
@@ -82,8 +87,8 @@ class Sweeps:
         if not self._has_given_up and (flaw := self._flaw_in_the_loop(index)):
             self._give_up(flaw)
         carried = self._carried_in(args, kwargs)
-        if unit and not self._has_given_up and not self._takes_over(carried, unit):
-            self._give_up("The blocks do not hand on tensors of one shape.")
+        if unit and not self._has_given_up and not self._is_usual(index, [args, kwargs], carried):
+            self._give_up("The blocks are not given the same tensors.")
         if self._has_given_up:
             return traced(*_as_phantoms(args, kwargs))
         if not is_traced:
@@ -109,9 +114,16 @@ class Sweeps:
                 if not end_alike(list(zip(numbers, same_tensor, strict=True))):
                     self._watch.doubt("One block's tensor is kept for longer than another's.")
         for tensor, required_grad in self._idle.values():
-            is_idle = record_of(tensor).is_unread and tensor.requires_grad == required_grad
+            record = record_of(tensor)
+            is_idle = (
+                record.is_unread and not record.has_views and tensor.requires_grad == required_grad
+            )
             if not is_idle or context.has_gradient_hooks(tensor):
                 self._watch.doubt("A weight of a block that was left out is used elsewhere.")
+
+    def close(self) -> None:
+        self._blocks, self._idle = [], {}
+        self._start_sweep()
 
     def _give_up(self, reason: str) -> None:
         if self.is_shortened:
@@ -137,17 +149,30 @@ class Sweeps:
             place: item for place, item in outputs.items() if item is not None and id(item) in given
         }
 
-    def _takes_over(self, carried: dict[int, torch.Tensor], unit: int) -> bool:
+    def _is_usual(self, index: int, arguments: Any, carried: dict[int, torch.Tensor]) -> bool:
+        """Whether it gets a hidden state of the usual layout, and otherwise the usual tensors."""
         with torch_internals.without_functions():
             layouts = {place: _layout(_as_phantom(item)) for place, item in carried.items()}
+            own = set(map(id, carried.values()))
+            others = [item for item in results_in(arguments) if id(item) not in own]
+            if not self.is_shortened and any(item.requires_grad for item in others):
+                self._leave_last_unit_outside()
         self._layouts = self._layouts or layouts
+        identities = list(map(id, others))
+        if self._given.setdefault(index % self.stack.unit_length, identities) != identities:
+            return False
         return bool(layouts) and layouts == self._layouts and None not in layouts.values()
+
+    def _leave_last_unit_outside(self) -> None:
+        """Blocks that share a tensor sum its gradients, and the first sum is unlike the rest."""
+        self.stack = dataclasses.replace(self.stack, names=self.stack.names[:-1])
+        self._blocks = self._blocks[: -self.stack.unit_length]
 
     def _labels(
         self, index: int, carried: dict[int, torch.Tensor]
     ) -> tuple[dict[int, Label], list[torch.Tensor], list[Any]]:
         """The labels that a block starts with, and its own tensors with their layouts."""
-        weights = tensors_of(self.stack.blocks[index])
+        weights = tensors_of(self._blocks[index])
         labels = {id(item): ("weight", number) for number, item in enumerate(weights)}
         labels |= {id(item): ("carried", place) for place, item in carried.items()}
         with torch_internals.without_functions():
@@ -179,7 +204,6 @@ class Sweeps:
         place_in_unit = index % self.stack.unit_length
         pattern = self._patterns[place_in_unit]
         labels, weights, layouts = self._labels(index, carried)
-        self.is_shortened = True
         if layouts != pattern.weights:
             watch.doubt("The weights of two blocks differ.")
         self._idle |= {
@@ -223,6 +247,7 @@ class Sweeps:
 
     def _behind_stand_ins(self, index: int, output: Any) -> Any:
         """Stand-ins show whether the model keeps this block's output as it keeps the others'."""
+        self.is_shortened = True
         outputs = _as_list(output)
         ends: list[Moment | None] = []
         for place in self._layouts:
@@ -233,7 +258,7 @@ class Sweeps:
         return type(output)(outputs) if type(output) in (tuple, list) else outputs[0]
 
     def _hand_on(self, index: int, output: Any) -> None:
-        self._next = (index + 1) % len(self.stack.blocks)
+        self._next = (index + 1) % len(self._blocks)
         self._ops_so_far = self._tracer.op_count
         outputs = enumerate(_as_list(output))
         self._handed_on = {
