@@ -117,6 +117,7 @@ class Expansion:
         def find(unit: int) -> int:
             owner = self._as_it_is.get(other, other) if distance is None else unit + distance
             is_inner = short.traced[0] < owner < short.traced[-1]
-            return moved[owner][usual if is_inner else ordinals[owner]]
+            ordinal: int = usual if is_inner else ordinals[owner]
+            return moved[owner][ordinal]
 
         return find

@@ -179,5 +179,5 @@ class ShortTrace:
         elif type(event) is LayerCall:
             fields = name(event.layer), *map(name, event.inputs), *event[2:]
         else:
-            fields = (name(event[0]),)
+            fields = (name(getattr(event, "layer", None)),)
         return type(event), fields
