@@ -233,11 +233,39 @@ def one_at_a_time(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_per_tensor = isinstance(value, list | tuple) and len(value) == count
         return value[index : index + 1] if is_per_tensor else value
 
-    results = [
-        op(*(part(item, index) for item in args), **{k: part(v, index) for k, v in kwargs.items()})
-        for index in range(count)
-    ]
+    # DTensor gets at least the first, so that it can refuse an op that it does not know.
+    through_dtensor = 1 if op.overloadpacket.__name__.endswith("_") and not kwargs else count
+    results = []
+    for index in range(count):
+        own = [part(item, index) for item in args]
+        own = own if index < through_dtensor else _on_local_parts(own)
+        results.append(op(*own, **{name: part(item, index) for name, item in kwargs.items()}))
     return None if results[0] is None else [tensor for result in results for tensor in result]
+
+
+def _on_local_parts(args: list[Any]) -> list[Any]:
+    """DTensor would only pass an elementwise op on to its parts, if all are split in one way."""
+    first, parts = args[0][0], []
+    for value in args:
+        is_list = isinstance(value, list | tuple)
+        item = value[0] if is_list else value
+        if not isinstance(item, Tensor):
+            parts.append(value)
+        elif is_list and _are_split_alike(item, first):
+            parts.append([distributed_internals.local_part(item)])
+        else:
+            return args
+    return parts
+
+
+def _are_split_alike(tensor: Any, other: Any) -> bool:
+    return (
+        distributed_internals.is_dtensor(tensor)
+        and tensor.device_mesh == other.device_mesh
+        and tensor.placements == other.placements
+        and tensor.shape == other.shape
+        and not any(placement.is_partial() for placement in tensor.placements)
+    )
 
 
 def following_streams(recorder: Recorder) -> AbstractContextManager[None]:
