@@ -128,7 +128,7 @@ def _settings_of_the_process() -> Iterator[None]:
         # A step may call nbsize itself, and its run has the lock already.
         if current.guard is None:
             stack.enter_context(_ONE_AT_A_TIME)
-        stack.enter_context(collecting_rarely.for_a_run())
+        stack.enter_context(collecting_rarely)
         stack.enter_context(restoring_settings())
         torch.set_anomaly_enabled(False)
         yield
@@ -137,6 +137,7 @@ def _settings_of_the_process() -> Iterator[None]:
 @contextmanager
 def _settings_of_this_thread() -> Iterator[None]:
     with ExitStack() as stack:
+        stack.enter_context(collecting_rarely.for_a_run())
         stack.enter_context(_quiet())
         stack.enter_context(own_random_streams())
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]

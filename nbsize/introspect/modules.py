@@ -1,7 +1,7 @@
 """What a module's forward takes, replacing its methods, and wrapping another framework's layer."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -26,6 +26,12 @@ def override(module: nn.Module, **methods: Any) -> None:
     for name in methods:
         state["__getstate__"].replaced.setdefault(name, state.get(name, _ABSENT))
     state.update(methods)
+
+
+def overridden(module: nn.Module) -> Iterable[str]:
+    """The names of the attributes that ``override`` has set. It must have set some."""
+    replaced: dict[str, Any] = vars(module)["__getstate__"].replaced
+    return replaced.keys()
 
 
 _ABSENT = object()

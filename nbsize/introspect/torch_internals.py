@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
@@ -173,7 +173,6 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 # Modules
 
-_Member = TypeVar("_Member")
 #: The attributes that every module has, none of which is the user's.
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
 #: Those of them that hold its children and its parameters.
@@ -193,7 +192,7 @@ def has_buffers_or_hooks(module: nn.Module) -> bool:
     return any(map(vars(module).get, _OTHER_TABLES))
 
 
-def _members(table: Mapping[str, _Member | None]) -> list[tuple[str, _Member]]:
+def _members(table: Mapping[str, Any]) -> list[tuple[str, Any]]:
     # Most are empty, and this runs many times for each module.
     return [(name, value) for name, value in table.items() if value is not None] if table else []
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -206,24 +206,31 @@ class Capture:
             if self.tracer.rule_error:
                 raise self.tracer.rule_error
 
+    def _unheard(self) -> AbstractContextManager[Any]:
+        """For looking at every weight. ``cuda_calls`` would be asked about each attribute."""
+        return function_modes.without(self.cuda_calls) if self.hardware.is_gpu else nullcontext()
+
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not is_innermost(self.tracer):
             return
-        self.before_optimizer_step(optimizer)
-        self.shortening.before_optimizer_step(optimizer)
-        self.holders.before_optimizer_step(optimizer)
-        _choose_implementation(optimizer, self.hardware, self.recorder)
+        with self._unheard():
+            self.before_optimizer_step(optimizer)
+            self.shortening.before_optimizer_step(optimizer)
+            self.holders.before_optimizer_step(optimizer)
+            _choose_implementation(optimizer, self.hardware, self.recorder)
         if self.hardware.is_cuda and (caveat := optimizer_catalog.gpu_caveat(optimizer)):
             self.recorder.trace.assume(caveat)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if is_innermost(self.tracer):
-            self.holders.after_optimizer_step(optimizer)
+            with self._unheard():
+                self.holders.after_optimizer_step(optimizer)
 
     def _on_backward(self, is_starting: bool) -> None:
         if not is_starting:
             self.recorder.mark(Mark("backward_end"))
-            self.holders.find_gradients()
+            with self._unheard():
+                self.holders.find_gradients()
             return
         if any(not tensor.is_leaf for tensor, _ in self.tracer.outside_tensors.values()):
             raise CannotTrain(

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.modules import override
+from nbsize.introspect.modules import overridden, override
 from nbsize.introspect.tensors import logical_bytes, stored_parts
 from nbsize.libraries.quirks import results_in
 from nbsize.readers.tree import Node
@@ -84,19 +84,14 @@ class CallTracker:
                 # Some models call `layer.forward(x)`, which goes round `__call__`.
                 forward = self._wrap_forward(node.name, node.module.forward)
                 override(node.module, forward=forward)
-            ours = {name: item for name, item in state.items() if before.get(name) is not item}
+            names = overridden(node.module)
+            ours = {name: state[name] for name in names if state.get(name) is not before.get(name)}
             self._attached.append((state, ours, {n: before[n] for n in ours if n in before}))
 
     @contextmanager
     def detached(self) -> Iterator[None]:
         """The layers do not report their calls in this block, so that Dynamo can read them."""
-        taken = []
-        for state, ours, before in self._attached:
-            for name, wrapper in ours.items():
-                if state.get(name) is wrapper:
-                    taken.append((state, name, state.pop(name)))
-                    if name in before:
-                        state[name] = before[name]
+        taken = self._take_wrappers_out()
         try:
             yield
         finally:
@@ -106,8 +101,20 @@ class CallTracker:
     def close(self) -> None:
         """A phantom that outlives the trace must not keep the twin alive."""
         self.failure = None
+        # Without these cycles most twins are freed at once, which is far faster than collecting.
+        self._take_wrappers_out()
         self._attached.clear()
         self.detours.clear()
+
+    def _take_wrappers_out(self) -> list[tuple[dict[str, Any], str, Any]]:
+        taken = []
+        for state, ours, before in self._attached:
+            for name, wrapper in ours.items():
+                if state.get(name) is wrapper:
+                    taken.append((state, name, state.pop(name)))
+                    if name in before:
+                        state[name] = before[name]
+        return taken
 
     def call(
         self, layer: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
