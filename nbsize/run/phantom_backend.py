@@ -180,7 +180,11 @@ class PhantomBackend(Backend):
         self._copy_tensors_as_they_are()
 
     def note_ready(self) -> None:
-        if self.may_shorten and not (self.ranks or self.options.compile):
+        layout = self.options.parallel
+        is_only_fsdp = (
+            layout and layout.uses_fsdp and not (layout.pp or layout.cp or layout.tp or layout.ep)
+        )
+        if self.may_shorten and not self.options.compile and (is_only_fsdp or not self.ranks):
             self.capture.shortening.start(self._nodes)
 
     def start_round(self, inputs: Any) -> None:

@@ -111,6 +111,15 @@ def test_a_model_that_catches_everything_cannot_hide_a_difference():
     assert assert_same(model, X, mode="eval").doubts
 
 
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+def test_under_fsdp_a_block_with_a_hook_of_its_own_is_traced():
+    assert assert_same(models.Stack(), X, parallel="fsdp=2", mode="train").shortened
+    hooked = models.altered(
+        lambda block, model: block.register_forward_hook(lambda layer, args, out: out * 2)
+    )
+    assert assert_same(hooked, X, parallel="fsdp=2", mode="train") == Outcome()
+
+
 def test_a_step_of_the_users_is_traced_in_full():
     outcome = assert_same(models.Stack(), X, step=lambda model, x: model(x).sum())
     assert outcome == Outcome()
@@ -148,7 +157,8 @@ def test_a_llama_is_shortened_under_each_option():
         {"precision": "bf16-mixed", "accumulation_steps": 2},
         {"checkpointing": True, "loss_chunks": 2},
         {"checkpointing": ["*.layers.[0-6]"], "optimizer": "adamw_8bit"},
-        {"lora": 4},
+        {"lora": 4, "quantize": "nf4"},
+        {"parallel": "ddp=2,fsdp=2", "precision": "bf16-mixed"},
         {"kernels": "liger"},
     ):
         outcome = assert_same(model, input_size=(2, 16), mode="train", **options)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from nbsize.introspect.private_api import STACKS
 
@@ -64,6 +65,25 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 @STACKS.uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks")
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+@STACKS.uses(
+    "torch.nn.Module", "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
+)
+def count_hooks(module: nn.Module) -> int:
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return sum(len(vars(module)[name]) for name in tables)
+
+
+@contextmanager
+def without_forward_hooks(module: nn.Module) -> Iterator[None]:
+    state = vars(module)
+    hooks = {name: state[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
+    try:
+        state.update({name: {} for name in hooks})
+        yield
+    finally:
+        state.update(hooks)
 
 
 @contextmanager

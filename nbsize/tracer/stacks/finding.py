@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.tensors import tensors_in
 from nbsize.readers.tree import LISTS, Node
 
 #: A shorter stack takes as long to shorten as to trace.
 FEWEST_UNITS = 7
 #: Gemma 3 repeats five sliding-window blocks and a global one.
 _LONGEST_UNIT = 6
+_MOST_SIZES = 4
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
 
 #: A block's layers, with the block itself first.
@@ -54,14 +56,20 @@ def stacks_in(nodes: list[Node]) -> list[tuple[Stack, list[Block]]]:
 
 
 def tensors_of(block: Block) -> list[torch.Tensor]:
-    """Its parameters, buffers and plain tensor attributes."""
-    found = []
+    """Its parameters, buffers and plain tensor attributes, with any scales that they have."""
+    found: list[torch.Tensor] = []
     for node in block:
         for module in (node.module, *node.internals.values()):
             found += [item for _, item in torch_internals.own_parameters(module)]
             found += [item for _, item in torch_internals.own_buffers(module)]
             found += [item for item in _attributes(module) if isinstance(item, torch.Tensor)]
-    return found
+    states = filter(None, (vars(item).get("quant_state") for item in found))
+    return found + [scale for state in states for scale in tensors_in(state)]
+
+
+def is_library_state(value: Any) -> bool:
+    """Whether it is the record in which bitsandbytes keeps a weight's scales."""
+    return type(value).__name__ == "QuantState"
 
 
 def _attributes(module: nn.Module) -> list[Any]:
@@ -135,4 +143,10 @@ def _structure(block: Block) -> tuple[Any, ...]:
 
 def _settings(block: Block) -> list[Any]:
     values = (value for node in block for value in _attributes(node.module))
-    return [value if type(value) in _SETTINGS else None for value in values]
+    return [value if type(value) in _SETTINGS else _sizes(value) for value in values]
+
+
+def _sizes(value: Any) -> tuple[int, ...] | None:
+    """Such as the shift of a window."""
+    is_short = type(value) in (tuple, list) and len(value) <= _MOST_SIZES
+    return tuple(item for item in value if type(item) is int) if is_short else None

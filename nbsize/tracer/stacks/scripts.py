@@ -4,6 +4,7 @@ In a rehearsal the block's own Python runs, with its hooks and its branches. No 
 call is compared with the script, and gets stand-ins for the tensors that it would return.
 """
 
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -17,10 +18,11 @@ from nbsize.introspect.rehearsing import context
 from nbsize.introspect.torch_internals import next_node_number, without_functions
 from nbsize.records.trace import SourceLine
 from nbsize.tracer.dispatch import Tracer
-from nbsize.tracer.phantom import Phantom
+from nbsize.tracer.phantom import Phantom, records_in
 from nbsize.tracer.position import source_line
+from nbsize.tracer.stacks.finding import is_library_state
 from nbsize.tracer.stacks.stand_ins import Moment, Watch, new_stand_in
-from nbsize.tracer.storage import Version, record_of
+from nbsize.tracer.storage import Version
 
 #: Which tensor it is, in terms that hold for every block, such as ``("weight", 3)``.
 Label = tuple[str, int]
@@ -51,7 +53,7 @@ class _Several(NamedTuple):
     items: list[Any]
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     """One torch call."""
 
     function: Callable[..., Any]
@@ -67,20 +69,25 @@ class Outside:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], Label]] = {}
-        self._versions: list[tuple[weakref.ref[torch.Tensor], Version]] = []
+        self._versions: list[Version] = []
+        self._numbers = itertools.count()
 
     def label(self, tensor: torch.Tensor) -> Label:
         known = self._known.get(id(tensor))
         if known is None or known[0]() is not tensor:
             if not isinstance(tensor, Phantom):
                 raise _Unfollowable
-            known = self._known[id(tensor)] = weakref.ref(tensor), ("outside", len(self._versions))
-            with without_functions():
-                self._versions.append((known[0], record_of(tensor).version))
+            known = self._known[id(tensor)] = weakref.ref(tensor), ("outside", next(self._numbers))
+            self.watch_for_writes(tensor)
         return known[1]
 
+    def watch_for_writes(self, tensor: torch.Tensor) -> None:
+        with without_functions():
+            self._versions += [record.version for record in records_in(tensor)]
+
     def are_unchanged(self) -> bool:
-        return all(version.current or tensor() is None for tensor, version in self._versions)
+        """A block that is left out would not repeat the write."""
+        return all(item.current or not (item.holder and item.holder()) for item in self._versions)
 
 
 class _Following(TorchFunctionMode):
@@ -107,6 +114,8 @@ class _Following(TorchFunctionMode):
                 frozen.append((kind, self.freeze(value, given)))
             elif kind is slice:
                 frozen.append((kind, self.freeze((value.start, value.stop, value.step), given)))
+            elif is_library_state(value):
+                frozen.append((kind, *vars(value), self.freeze(vars(value).values(), given)))
             else:
                 raise _Unfollowable
         return frozen
@@ -131,7 +140,7 @@ class Script(_Following):
 
     def __init__(self, labels: dict[int, Label], outside: Outside, tracer: Tracer) -> None:
         super().__init__(labels, outside)
-        self.lines: list[_Line] = []
+        self.lines: list[Line] = []
         #: False once the block has done something that a rehearsal could not check.
         self.is_usable = True
         self._tracer = tracer
@@ -164,10 +173,10 @@ class Script(_Following):
     ) -> None:
         outline = self._outline(result, given)
         if _progress(self._tracer) == self._reached and outline is result:
-            self.lines.append(_Line(func, arguments, None, None, outline))
+            self.lines.append(Line(func, arguments, None, None, outline))
         else:
             source = source_line(sys._getframe(2))
-            self.lines.append(_Line(func, arguments, source, self._circumstances(), outline))
+            self.lines.append(Line(func, arguments, source, self._circumstances(), outline))
 
     def _outline(self, result: Any, given: list[torch.Tensor]) -> Any:
         kind = type(result)
@@ -189,7 +198,7 @@ class Script(_Following):
 
 class Rehearsal(_Following):
     def __init__(
-        self, labels: dict[int, Label], outside: Outside, lines: list[_Line], watch: Watch
+        self, labels: dict[int, Label], outside: Outside, lines: list[Line], watch: Watch
     ) -> None:
         super().__init__(labels, outside)
         #: For each stand-in that it has made, when the block let go of it.

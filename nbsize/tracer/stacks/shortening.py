@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbsize.introspect import function_modes, torch_internals
+from nbsize.introspect.distributed_internals import is_fully_sharded
 from nbsize.introspect.patching import diverted
 from nbsize.introspect.private_api import STACKS
 from nbsize.introspect.rehearsing import context
@@ -19,7 +20,7 @@ from nbsize.tracer.dispatch import Tracer
 from nbsize.tracer.kernels.allowances import Allowance
 from nbsize.tracer.layer_calls import CallTracker
 from nbsize.tracer.stacks.expansion import Expansion
-from nbsize.tracer.stacks.finding import Stack, stacks_in
+from nbsize.tracer.stacks.finding import Block, Stack, stacks_in
 from nbsize.tracer.stacks.periods import ShortTrace
 from nbsize.tracer.stacks.stand_ins import Doubt, Watch
 from nbsize.tracer.stacks.sweeps import Sweeps
@@ -27,14 +28,14 @@ from nbsize.tracer.stacks.sweeps import Sweeps
 #: What their optimizers allocate for a parameter does not depend on the other parameters.
 _STEP_EACH_APART = ("torch.optim", "bitsandbytes.optim", "transformers.optimization")
 #: What their autograd functions do depends on nothing but the arguments.
-_PURE_FUNCTIONS = ("liger_kernel.",)
+_PURE_FUNCTIONS = ("liger_kernel.", "bitsandbytes.")
+_HOOKS_OF_FSDP = 2
 
 
 class Shortening:
     def __init__(self, tracer: Tracer, calls: CallTracker, compiler: Compiler) -> None:
         self._tracer, self._calls, self._trace = tracer, calls, tracer.recorder.trace
-        self._compiler = compiler
-        self._watch = Watch(tracer)
+        self._watch = Watch(tracer, lambda: compiler.was_called)
         self._stacks: list[Sweeps] = []
 
     @property
@@ -52,7 +53,9 @@ class Shortening:
             if not stacks or any(context.has_gradient_hooks(p) for _, p in owned_parameters(nodes)):
                 return
         for stack, blocks in stacks:
-            self._stacks.append(sweeps := Sweeps(stack, blocks, self._watch, self._compiler))
+            if self._tracer.recorder.has_ranks and not all(map(_is_plain_fsdp_unit, blocks)):
+                continue
+            self._stacks.append(sweeps := Sweeps(stack, blocks, self._watch))
             for index, block in enumerate(blocks):
                 self._calls.detours[block[0].name] = functools.partial(sweeps.call, index)
 
@@ -83,11 +86,11 @@ class Shortening:
                 raise Doubt(*doubt.args) from None
 
     def _as_one_call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for sweeps in self._stacks:
-            if (listener := sweeps.listener) is not None and function_modes.is_on_top(listener):
-                with function_modes.without(listener):
-                    return listener.__torch_function__(function, (), args, kwargs)
-        return function(*args, **kwargs)
+        listener = self._watch.listener
+        if listener is None or not function_modes.is_on_top(listener):
+            return function(*args, **kwargs)
+        with function_modes.without(listener):
+            return listener.__torch_function__(function, (), args, kwargs)
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The weights of the blocks that were left out have no gradients, so it skips them."""
@@ -120,9 +123,11 @@ class Shortening:
             self._watch.doubt("The step reads values that the missing blocks would change.")
         for sweeps in self._shortened():
             sweeps.check()
+        self._watch.check_idle()
 
     def close(self) -> None:
         """Let go of the twin."""
+        self._watch.close()
         for sweeps in self._stacks:
             sweeps.close()
 
@@ -139,6 +144,12 @@ class Shortening:
 
     def _shortened(self) -> list[Sweeps]:
         return [sweeps for sweeps in self._stacks if sweeps.is_shortened]
+
+
+def _is_plain_fsdp_unit(block: Block) -> bool:
+    """A block that is left out skips its hooks, so it must have only FSDP's."""
+    module = block[0].module
+    return is_fully_sharded(module) and context.count_hooks(module) == _HOOKS_OF_FSDP
 
 
 def _is_in_bytes(could_add: float) -> bool:
