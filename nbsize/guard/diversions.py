@@ -55,8 +55,6 @@ class Diversions:
         #: By module, its names for diverted functions. None for the user's, which may gain more.
         self._aliases: dict[str, list[str] | None] = {}
         self._modules_of_interest: list[str] = []
-        #: The names in ``sys.modules`` when it was last searched.
-        self._searched: list[str] = []
 
     def _acquire(self) -> None:
         with self._lock:
@@ -133,11 +131,8 @@ class Diversions:
         )
         setattr(owner, name, stand_in)
 
-    def _search_new_modules(self) -> None:
-        # Comparing lists is ten times as fast as the difference of sets.
-        if (names := list(sys.modules)) == self._searched:
-            return
-        for name in set(names) - self._aliases.keys():
+    def _divert_aliases(self) -> None:
+        for name in sys.modules.copy().keys() - self._aliases.keys():
             module = sys.modules.get(name)
             self._aliases[name] = []
             if issubclass(type(module), types.ModuleType) and name not in _LEFT_ALONE:
@@ -145,10 +140,6 @@ class Diversions:
                 self._aliases[name] = None if is_users_module(module) else self._names_in(module)
             if self._aliases[name] != []:
                 self._modules_of_interest.append(name)
-        self._searched = names
-
-    def _divert_aliases(self) -> None:
-        self._search_new_modules()
         placed = {(id(owner), name) for owner, name, _, _ in self._placed}
         for module_name in self._modules_of_interest:
             if issubclass(type(module := sys.modules.get(module_name)), types.ModuleType):

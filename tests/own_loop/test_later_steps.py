@@ -69,6 +69,21 @@ def test_later_work_is_in_the_peak(case):
     assert (report.fits(4 * MIB), report.fits(5 * MIB)) == (False, True)
 
 
+class CountsOnItsLayer(nn.Sequential):
+    def forward(self, x):
+        self[0].calls += 1
+        if self[0].calls % 20 == 0:
+            x.new_zeros(MIB)
+        return self[0](x)
+
+
+def test_a_counter_on_a_layer_that_holds_only_numbers_is_found():
+    model = CountsOnItsLayer(nn.Linear(2, 2))
+    model[0].calls = 0
+    report = nbsize.frame(model, torch.rand(1, 2), mode="train").size_report
+    assert (report.fits(4 * MIB), report.fits(5 * MIB)) == (False, True)
+
+
 def test_a_step_that_slices_its_data_by_a_counter_is_described_with_a_whole_batch():
     data, state = torch.rand(640, 8), SimpleNamespace(step=0)
 
