@@ -112,6 +112,8 @@ class Forecaster:
         allocated = int(live[peak] + actual - nearest.max())
         state_bytes = int(arrays.state_bytes * difference.shard_ratio)
         fixed_bytes = arrays.state_bytes if difference.fuses_optimizer else arrays.fixed_bytes
+        unchanged = arrays.live_bytes(difference, only=arrays.unchanged_by(difference))
+        sure = max(state_bytes, unchanged[peak])
         logits = max(difference.batch_ratio * difference.length_ratio, 1)
         return dataclasses.replace(
             traced,
@@ -119,9 +121,9 @@ class Forecaster:
             fixed_bytes=int(fixed_bytes * difference.shard_ratio),
             state_bytes=state_bytes,
             phase=arrays.phase_at(peak),
-            activations_at_peak=int(arrays.live_bytes(difference, only_activations=True)[peak]),
+            activations_at_peak=int(arrays.live_bytes(difference, only=arrays.is_activation)[peak]),
             log_softmax_bytes=int(traced.log_softmax_bytes * logits),
-            extrapolated_bytes=min(np.abs(nearest - live).max(), max(allocated - state_bytes, 0)),
+            extrapolated_bytes=min(np.abs(nearest - live).max(), max(allocated - sure, 0)),
         )
 
     def least_bytes(self, changes: Combination) -> float:

@@ -18,6 +18,8 @@ from nbsize.analysis.liveness import NEVER, Integers
 from nbsize.records.inventory import Shape
 
 Curve = NDArray[np.float64]
+#: A choice among the allocations.
+Mask = NDArray[np.bool_]
 #: With a chunked loss, the results of these ops approximate the chunks' gradients and their
 #: concatenation.
 _GRADIENTS_OF_CROSS_ENTROPY = (
@@ -70,7 +72,7 @@ class TraceArrays:
         is_fixed = is_state | (self._phases == "optimizer")
         self._categories, self._layers = categories, [item.layer for item in lifetimes]
         self._is_grad, self._is_state, self._is_fixed = is_grad, is_state, is_fixed
-        self._is_activation = (categories == "activation") & is_transient
+        self.is_activation = (categories == "activation") & is_transient
         self._follows_batch = ~is_fixed & ~np.isin(categories, ("communication", "weight"))
         shapes = [(item.form and item.form[0]) or () for item in lifetimes]
         self._may_pair_samples = self._has_shape(shapes, (batch_size, batch_size))
@@ -96,7 +98,7 @@ class TraceArrays:
         difference: Difference,
         remainders: Sequence[Remainder] = (),
         *,
-        only_activations: bool = False,
+        only: Mask | None = None,
     ) -> Curve:
         """The estimated bytes in use at each allocation and free of the trace."""
         sizes: Curve = np.where(self._follows_batch, difference.batch_ratio, 1.0) * self._sizes
@@ -110,14 +112,28 @@ class TraceArrays:
             sizes *= self._shares(remainder)
         if difference.chunks_the_loss:
             sizes *= self._chunking_factors
-        if only_activations:
-            sizes *= self._is_activation
+        if only is not None:
+            sizes *= only
         starts = np.where(self._is_grad & difference.starts_with_gradients, 0, self._starts)
         if not difference.recomputed:
             return self._curve(sizes, starts, self._died)
-        is_chosen = np.isin(self._blocks, [self._numbers[name] for name in difference.recomputed])
+        is_chosen = self._is_in(difference.recomputed)
         gone, back, died = (np.where(is_chosen, times, self._died) for times in self._recomputed)
         return self._curve(sizes, starts, died) - self._curve(sizes, gone, back)
+
+    def unchanged_by(self, difference: Difference) -> Mask:
+        """The allocations that have the size and the lifetime that were traced."""
+        is_changed: Mask = self._is_in(difference.recomputed) & ~self._is_fixed
+        if difference.batch_ratio != 1 or difference.length_ratio != 1:
+            is_changed |= self._follows_batch
+        if difference.shard_ratio != 1:
+            is_changed |= self._is_fixed
+        if difference.chunks_the_loss:
+            is_changed |= self._chunking_factors != 1
+        return ~is_changed
+
+    def _is_in(self, blocks: Collection[str]) -> Mask:
+        return np.isin(self._blocks, [self._numbers[name] for name in blocks])
 
     def phase_at(self, time: int) -> str:
         return str(self._phases_at(np.array([time]))[0])
@@ -136,14 +152,14 @@ class TraceArrays:
             shares[self._categories == category] *= share
         if remainder.users is not None:
             is_by_user = np.array([layer in remainder.users for layer in self._layers], dtype=bool)
-            shares[self._is_activation & ~is_by_user[self._latest_at(self._died)]] = 0
+            shares[self.is_activation & ~is_by_user[self._latest_at(self._died)]] = 0
         return shares
 
     @functools.cached_property
     def _recomputed(self) -> tuple[Integers, Integers, Integers]:
         """Under checkpointing, when each allocation is first freed, recomputed and freed again."""
         gone, back, died = self._died.copy(), self._died.copy(), self._died.copy()
-        made = np.flatnonzero(self._is_activation & (self._phases == "forward"))
+        made = np.flatnonzero(self.is_activation & (self._phases == "forward"))
         # A step may call a block several times, and each call is recomputed on its own.
         for call in np.split(made, np.flatnonzero(np.diff(self._blocks[made])) + 1):
             returns_at = self._born[call].max(initial=0) + 1
@@ -157,18 +173,19 @@ class TraceArrays:
                 died[output] = np.maximum(died[output], recomputed_at)
         return gone, back, died
 
-    def _has_shape(self, shapes: list[Shape], ending: tuple[int | None, ...]) -> NDArray[np.bool_]:
+    def _has_shape(self, shapes: list[Shape], ending: tuple[int | None, ...]) -> Mask:
         """A kernel's scratch memory has no shape, and is taken to be like a tensor of its size."""
         matches = np.array([shape[-len(ending) :] == ending for shape in shapes], dtype=bool)
         is_shapeless = np.array([not shape for shape in shapes], dtype=bool)
-        return matches | (is_shapeless & np.isin(self._sizes, self._sizes[matches]))
+        matches |= is_shapeless & np.isin(self._sizes, self._sizes[matches])
+        return matches
 
     def _block_of(self, layer: str) -> int:
         while layer and layer not in self._numbers:
             layer = layer.rpartition(".")[0]
         return self._numbers.get(layer, -1)
 
-    def _most_of(self, is_counted: NDArray[np.bool_]) -> int:
+    def _most_of(self, is_counted: Mask) -> int:
         return int(self._curve(self._sizes * is_counted, self._starts, self._died).max())
 
     def _curve(self, sizes: Curve | Integers, starts: Integers, ends: Integers) -> Curve:

@@ -77,6 +77,14 @@ def test_a_loss_in_chunks_is_forecast_to_keep_two_gradients_of_the_logits(precis
     assert difference == pytest.approx(saved * 8 * 1024 * 16000, rel=0.01)
 
 
+def test_a_loss_that_is_as_traced_adds_no_doubt_to_a_forecast():
+    job = Trial(language_model(), input_size=(8, 1024), device="H100")
+    job.trace()
+    # The peak is in the loss. Each of the four blocks then keeps 8 x 1,024 x 768 floats. The two
+    # cuBLAS workspaces, of 32 MiB each, are not in the trace either.
+    assert job.forecast(checkpointing=1).extrapolated_bytes == (4 * 24 + 2 * 32) * MIB
+
+
 def test_a_fused_optimizer_is_forecast_to_save_a_copy_of_the_weights():
     job = Trial(blocks(2, 2048), input_size=(1, 2048), device="H100")
     job.changes["optimizer"] = job.offered[1]
