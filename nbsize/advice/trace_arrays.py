@@ -143,7 +143,8 @@ class TraceArrays:
 
     def _latest_at(self, times: Integers) -> Integers:
         """The last allocation up to each time, which tells what was running then."""
-        return np.maximum(np.searchsorted(self._born, times, side="right") - 1, 0)
+        latest: Integers = np.maximum(np.searchsorted(self._born, times, side="right") - 1, 0)
+        return latest
 
     def _shares(self, remainder: Remainder) -> Curve:
         # A contrastive loss, for example, shrinks faster than the batch does.

@@ -212,8 +212,9 @@ class PhantomBackend(Backend):
 
     def end_round(self, result: Any) -> None:
         self._calls.describing = False
-        cache = quirks.cache_in(result)
-        self._holders.hold([item for item in cache if type(item) is not StandIn], "kv_cache")
+        self._holders.hold(
+            [item for item in quirks.cache_in(result) if type(item) is not StandIn], "kv_cache"
+        )
         if self._inventory.has_lazy_layers:
             self._holders.find_lazy_weights(self._inventory)
         self.recorder.mark(Mark("round_end"))

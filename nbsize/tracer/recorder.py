@@ -162,6 +162,10 @@ class Recorder:
         kept = self._watches.keys() - {record.allocation for record in left_out}
         self.trace.skipped.update(set(range(self._skipping_from, len(self.trace.events))) - kept)
 
+    @property
+    def unrecorded_frees(self) -> int:
+        return len(self._ended)
+
     def record_frees(self) -> None:
         """Write down the frees that have happened since the last call."""
         while self._ended:

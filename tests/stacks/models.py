@@ -314,6 +314,32 @@ def regularised(block, x, shared):
     return block(x, shared)
 
 
+def kept_until_the_next_block_ends(block, hidden, shared):
+    wide = hidden.detach().repeat(100, 1, 1)
+    hidden = hidden.repeat(50, 1, 1).sum(0, keepdim=True)
+    shared["blocks"][0].last = wide
+    return hidden
+
+
+class TwoOutputs(Block):
+    """As attention's weights are returned, and held while the next block runs."""
+
+    def forward(self, x):
+        return super().forward(x, {}), x.detach().repeat(100, 1, 1)
+
+
+class HoldsOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(TwoOutputs(index, usual) for index in range(DEPTH))
+
+    def forward(self, x):
+        outputs = x, x.repeat(100, 1, 1)
+        for block in self.blocks:
+            outputs = block(outputs[0])
+        return outputs[0]
+
+
 class StackingOptimizer(torch.optim.SGD):
     def step(self):
         weights = self.param_groups[0]["params"]
@@ -335,6 +361,7 @@ DIFFERING = {
     "autocast": lambda: Stack(under_autocast),
     "a hook on an accumulator": lambda: Stack(between=accumulator_hooked),
     "a penalty on all weights": lambda: Stack(between=regularised),
+    "a tensor kept into the next block": lambda: Stack(kept_until_the_next_block_ends),
     "a counter outside": lambda: Stack(counted),
     "another operand": lambda: Stack(by_position),
     "another attention kernel": lambda: Stack(attention),

@@ -60,6 +60,10 @@ def test_two_kinds_that_take_turns_repeat_as_a_pair():
     assert assert_same(model, X) == BOTH_SHORTENED
 
 
+def test_an_output_that_no_block_reads_is_held_while_the_next_block_runs():
+    assert assert_same(models.HoldsOutputs(), X) == BOTH_SHORTENED
+
+
 def test_each_of_two_stacks_is_shortened():
     class Decoder(nn.Module):
         def __init__(self):

@@ -33,10 +33,14 @@ class Pattern:
         self._ops = 0
         self._is_usable = False
 
+    @property
+    def new_outputs(self) -> list[int]:
+        """The places, among the block's outputs, of the tensors that it has made."""
+        return [place for place, label in enumerate(self._outputs) if label[0] == "made"]
+
     def can_carry(self, places: list[int]) -> bool:
         """Whether other blocks can be rehearsed, and return a new tensor in these places."""
-        made = {place for place, label in enumerate(self._outputs) if label[0] == "made"}
-        return self._is_usable and made.issuperset(places)
+        return self._is_usable and set(places) <= set(self.new_outputs)
 
     def learn(self, block: Block, call: Call, args: Any, kwargs: Any) -> Any:
         """Trace the block, and return its output."""

@@ -69,6 +69,8 @@ class StandIn(torch.Tensor):
     index_in_ends: int
     #: For a block's output: the phantom that the next traced block gets in its place.
     carried: torch.Tensor | None = None
+    #: For an output: the phantom that lives as long as it does, even if no block reads that one.
+    kept: torch.Tensor | None = None
     #: As on a phantom, it shows whether anything of the trace is still alive.
     token: object
 

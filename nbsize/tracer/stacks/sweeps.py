@@ -47,7 +47,10 @@ class Sweeps:
         if flaw := self._flaw_in_the_loop(index) or self._flaw_in(index, [args, kwargs], carried):
             self._give_up(flaw)
             return traced(args, kwargs)
-        block = self._blocks[index]
+        block, recorder = self._blocks[index], self._watch.tracer.recorder
+        if self._frees_so_far not in (None, recorder.unrecorded_frees):
+            self._watch.doubt("A tensor is freed while the blocks that were left out would run.")
+        self._frees_so_far = None if is_traced else recorder.unrecorded_frees
         if not is_traced:
             output, ends = self._patterns[place_in_unit].rehearse(block, untraced, args, kwargs)
             self._ends[self._sweep, place_in_unit, "inner"].append((self._watch.entered, ends))
@@ -85,6 +88,8 @@ class Sweeps:
         #: By their place among the last block's outputs, the tensors that the next one may get.
         self._handed_on: dict[int, weakref.ref[torch.Tensor]] = {}
         self._ops_so_far = 0
+        #: Set while blocks are being left out.
+        self._frees_so_far: int | None = None
         #: By the same places, the layouts of the hidden state.
         self._layouts: dict[int, Any] = {}
         #: For each block of the unit, the tensors that it is given.
@@ -140,17 +145,24 @@ class Sweeps:
     def _behind_stand_ins(
         self, place_in_unit: int, output: Any, carried: dict[int, torch.Tensor]
     ) -> Any:
-        """A traced block gets them too, to show that the model keeps its output like the others."""
+        """A traced block gets them too, to show that the model keeps its outputs like the others.
+
+        The model may hold a block's outputs until the next block returns. So each stand-in takes
+        over from the one before it, and the last traced outputs live until a traced block is next.
+        """
         self.is_shortened = True
         outputs = as_list(output)
         ends: list[Moment | None] = []
-        for place, given in carried.items():
+        for place in self._patterns[place_in_unit].new_outputs:
             if type(made := outputs[place]) is StandIn:
-                made.carried, made.ends, made.index_in_ends = _as_phantom(given), ends, len(ends)
+                stand_in, before = made, self._handed_on.get(place)
+                stand_in.kept = None if before is None else getattr(before(), "kept", None)
+                stand_in.ends, stand_in.index_in_ends = ends, len(ends)
                 ends.append(None)
             else:
-                outputs[place] = new_stand_in(self._watch, ends)
-                outputs[place].carried = made
+                stand_in = outputs[place] = new_stand_in(self._watch, ends)
+                stand_in.kept = made
+            stand_in.carried = stand_in.kept if place in carried else None
         self._ends[self._sweep, place_in_unit, "output"].append((self._watch.entered, ends))
         return type(output)(outputs) if type(output) in (tuple, list) else outputs[0]
 
