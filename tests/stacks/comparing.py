@@ -23,7 +23,8 @@ class Outcome:
 
 
 def full_traces():
-    return mock.patch.object(Shortening, "start")
+    # A mock would keep its arguments, and with them the twin, which is slow to clean up after.
+    return mock.patch.object(Shortening, "start", lambda *_: None)
 
 
 @contextmanager
