@@ -12,8 +12,7 @@ from nbsize.hardware.expandable import ExpandableAllocator
 _TOLERANCE = 0.005
 #: Each of its tries goes down by this fraction of the range that is left.
 _STRIDE = 1 / 8
-#: A replay saves the allocator's state about this many times, for later replays to go on from.
-_SAVES = 16
+#: A replay saves the allocator's state each time that it has done half of what was left.
 _FEWEST_REQUESTS_PER_SAVE = 200
 
 
@@ -96,10 +95,10 @@ class _Replayer:
         usable = (state for capacities, state in self._saved.items() if capacity in capacities)
         saved, done = max(usable, key=lambda state: state[1])
         allocator = saved.copy(capacity)
-        length = max(len(self._requests) // _SAVES + 1, _FEWEST_REQUESTS_PER_SAVE)
-        for start in range(done, len(self._requests), length):
-            allocator.replay(self._requests[start : start + length], self._streams)
-            self._saved[allocator.alike_capacities()] = allocator.copy(capacity), start + length
+        while (left := len(self._requests) - done) > 0:
+            start, done = done, done + max(left // 2, _FEWEST_REQUESTS_PER_SAVE)
+            allocator.replay(self._requests[start:done], self._streams)
+            self._saved[allocator.alike_capacities()] = allocator.copy(capacity), done
         return allocator.most_reserved
 
     def search(self, is_enough: Callable[[int], bool] | None, needed_anyway: int) -> int:

@@ -241,11 +241,10 @@ class PhantomBackend(Backend):
 
     def whole_trace(self, workload: Workload) -> Trace:
         """Call it once, after the run. It raises ``Doubt`` if a shortened run was not enough."""
-        self.capture.complete()
-        trace = self.capture.recording.trace
         if workload.name == "train":
-            move_own_loss(trace)
-        return trace
+            move_own_loss(self.trace)
+        self.capture.complete()
+        return self.capture.recording.trace
 
     def clean_up(self) -> None:
         remove_escaped(self.recorder, self.report)

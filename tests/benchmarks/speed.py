@@ -26,9 +26,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import nbsize
+from nbsize.hardware.capacity import Replays
+from nbsize.run.session import Session
 from nbsize.run.sizing import Sizing
 from nbsize.steps.default_steps import Updater
+from nbsize.tracer.stacks.patterns import Pattern
+from nbsize.tracer.stacks.shortening import Shortening
 from tests.architectures import llama, llama_3
+from tests.stacks.comparing import full_traces
 
 TOKENS = (1, 2048)
 RESIDENT_GROWTH = """
@@ -191,20 +196,33 @@ def deep_models():
     # The first call imports peft, bitsandbytes and Liger.
     nbsize.advise(llama(num_hidden_layers=1), memory="1MiB", **options)
     deepseek = transformers.DeepseekV3Config()
+
+    def in_full():
+        with full_traces():
+            frame()
+
     for name, work, unit, other, repeats in (
-        ("frame", frame, "bare steps", bare, 5),
-        ("frame of 128 blocks", lambda: size(deeper), "frames", frame, 3),
-        ("advise", lambda: nbsize.advise(model, **options), "bare steps", bare, 1),
+        ("frame, tracing every block", in_full, "bare steps", bare, 3),
+        ("frame", frame, "bare steps", bare, 9),
+        ("frame of 128 blocks", lambda: size(deeper), "frames", frame, 9),
+        ("advise", lambda: nbsize.advise(model, **options), "bare steps", bare, 3),
         ("DeepSeek-V3", lambda: size(deepseek, device="H100"), "frames", frame, 1),
     ):
         time_taken, ratio = between(work, other, repeats)
         print(f"{name:28} {time_taken:6.2f} s {ratio:6.2f} {unit}", flush=True)
-    for name, share in shares_of(frame, type(model)).items():
-        print(f"{share:4.0%} of a frame is {name}")
+    for blocks, work in ((32, frame), (128, lambda: size(deeper))):
+        runs = [shares_of(work, type(model)) for _ in range(5)]
+        for name in runs[0]:
+            share = statistics.median(run[name] for run in runs)
+            print(f"{share:4.0%} of a frame of {blocks} blocks is {name}")
+    with mock.patch.object(Session, "size", autospec=True, side_effect=Session.size) as sizing:
+        rows = len(nbsize.advise(model, **options))
+    print(f"advise traces {sizing.call_count} times, for {rows} rows")
 
 
 def shares_of(work, model_class):
-    spent = Counter()
+    """The time of a part leaves out that of the parts that it calls."""
+    spent, running = Counter(), ["reading, copying and guarding the model"]
 
     def timing(name, owner, method):
         original = getattr(owner, method)
@@ -212,21 +230,28 @@ def shares_of(work, model_class):
         @functools.wraps(original)
         def timed(*args, **kwargs):
             started = time.process_time()
+            running.append(name)
             try:
                 return original(*args, **kwargs)
             finally:
-                spent[name] += time.process_time() - started
+                taken = time.process_time() - started
+                spent[running.pop()] += taken
+                spent[running[-1]] -= taken
 
         return mock.patch.object(owner, method, timed)
 
+    tracing = "tracing four blocks and the layers around them"
     with (
-        timing("the two forwards", model_class, "forward"),
-        timing("backward", torch.autograd, "backward"),
-        timing("the optimizer's step", Updater, "step"),
-        timing("replaying the allocator and building the table", Sizing, "frame"),
+        timing(tracing, model_class, "forward"),
+        timing(tracing, torch.autograd, "backward"),
+        timing(tracing, Updater, "step"),
+        timing("rehearsing the other blocks", Pattern, "rehearse"),
+        timing("expanding the traces, and building the table", Shortening, "whole_trace"),
+        timing("expanding the traces, and building the table", Sizing, "frame"),
+        timing("replaying the allocator", Replays, "least_capacity"),
     ):
         whole = seconds(work, 1)
-    spent["reading, copying and guarding the model"] = whole - spent.total()
+    spent[running[0]] += whole
     return {name: part / whole for name, part in spent.items()}
 
 

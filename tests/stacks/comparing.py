@@ -6,6 +6,7 @@ from unittest import mock
 
 import pandas as pd
 
+from nbsize.introspect.patching import do_nothing
 from nbsize.options.declared import parse_options
 from nbsize.run import passes
 from nbsize.run.session import Session
@@ -24,7 +25,7 @@ class Outcome:
 
 def full_traces():
     # A mock would keep its arguments, and with them the twin, which is slow to clean up after.
-    return mock.patch.object(Shortening, "start", lambda *_: None)
+    return mock.patch.object(Shortening, "start", do_nothing)
 
 
 @contextmanager
