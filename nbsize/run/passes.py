@@ -30,7 +30,7 @@ from nbsize.steps.generation import generation
 from nbsize.steps.own_step import DoesNotTrain, own_inference, own_training
 from nbsize.steps.workload import Workload
 from nbsize.tracer.cuda.queries import lacks_gpu
-from nbsize.tracer.stacks.stand_ins import Doubt
+from nbsize.tracer.stacks.watching import Doubt
 
 _NEED_GRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.register_hook)
 _STEP_TRAINS = (

@@ -90,6 +90,8 @@ class Tracer(torch_internals.DispatchMode):
         self.rule_error: RuleError | None = None
         #: Gives a context in which code that an op runs is told of the GPU, as its caller was.
         self.as_users_code: Callable[[], AbstractContextManager[None]] = nullcontext
+        #: If set, it is shown the operands of each op that is recorded.
+        self.on_operands: Callable[[list[StorageRecord]], None] | None = None
         self.working_memory = WorkingMemory(recorder, rules)
         self.allowances = self.working_memory.allowances
         # By identity here and in the cache, since an op's own hash is slow.
@@ -288,6 +290,8 @@ class Tracer(torch_internals.DispatchMode):
         spaces = recorder.spaces
         is_placed = spaces.is_in_use and recorder.position.phase != "start"
         residences = spaces.meet(effect, given, records) if is_placed else [None]
+        if self.on_operands:
+            self.on_operands(records)
         reads, from_weights = [], False
         for record in records if effect.reads_values else ():
             reads.append(record.version)
@@ -375,7 +379,7 @@ def _made_of(
         else:
             made = phantom_over(storages[result.storage], result.layout, cls)
         made.view_depth = depth
-        storages[result.storage].record.has_views = True
+        storages[result.storage].record.is_looked_at = True
     else:
         made = phantom_over(storages[result.storage], result.layout)
     if sources and isinstance(made, Phantom):

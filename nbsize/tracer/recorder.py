@@ -52,6 +52,8 @@ class Recorder:
         self.is_recording = False
         #: Whether the run is a rank of a job, and whether it has called on the others.
         self.has_ranks = self.has_collectives = False
+        #: Whether the code has asked how much memory is in use.
+        self.was_asked_for_bytes = False
         #: The number of the CUDA stream that ops are running on.
         self.stream = 0
         self.token: object = _Token()
@@ -238,6 +240,7 @@ class Recorder:
 
     def device_bytes(self) -> int:
         """The bytes that are allocated on the device now."""
+        self.was_asked_for_bytes = True
         self.record_frees()
         events = self.trace.events
         gone = {event.allocation for event in events if type(event) is Free}

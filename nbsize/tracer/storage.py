@@ -99,7 +99,7 @@ class StorageRecord:
         "__weakref__",
         "allocation",
         "form",
-        "has_views",
+        "is_looked_at",
         "is_unread",
         "is_weight",
         "layer",
@@ -123,7 +123,8 @@ class StorageRecord:
         self.form = form
         self.token = owner.token
         self.is_unread = True
-        self.has_views = False
+        #: Whether a view of it has been made, or its values have been asked for. Neither is an op.
+        self.is_looked_at = False
         self.is_weight = False
         #: Set if it is, or once was, in the host memory of a GPU.
         self.residence: Residence | None = None

@@ -11,7 +11,7 @@ from nbsize.options.declared import parse_options
 from nbsize.run import passes
 from nbsize.run.session import Session
 from nbsize.tracer.stacks.shortening import Shortening
-from nbsize.tracer.stacks.stand_ins import Doubt
+from nbsize.tracer.stacks.watching import Doubt
 
 
 @dataclass

@@ -36,6 +36,9 @@ _SWITCHES = [
 _top_hooks = STACKS.find("torch._C._autograd._top_saved_tensors_default_hooks")
 _dispatch_modes = STACKS.find("torch._C._len_torch_dispatch_stack")
 _is_transforming = STACKS.find("torch._C._are_functorch_transforms_active")
+_HOOKS_ON_ALL_OPTIMIZERS: list[Any] = [
+    STACKS.find(f"torch.optim.optimizer._global_optimizer_{when}_hooks") for when in ("pre", "post")
+]
 
 
 def switches() -> list[Any]:
@@ -64,15 +67,19 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 @STACKS.uses("torch.optim.Optimizer", "_optimizer_step_pre_hooks _optimizer_step_post_hooks")
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    """Its own, or hooks on all optimizers other than nbsize's."""
+    shared = (hook for table in _HOOKS_ON_ALL_OPTIMIZERS for hook in table.values())
+    modules = (getattr(getattr(hook, "func", hook), "__module__", "") for hook in shared)
+    has_own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(has_own) or not all(str(name).startswith("nbsize.") for name in modules)
 
 
 @STACKS.uses(
     "torch.nn.Module", "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
 )
 def count_hooks(module: nn.Module) -> int:
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return sum(len(vars(module)[name]) for name in tables)
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 from nbsize.records.trace import Allocation, Event, Free, GradientSum, Held, LayerCall, OpRecord
 from nbsize.tracer.stacks.periods import NO_UNIT, ShortTrace, Stretch
+from nbsize.tracer.stacks.watching import Doubt
 
 #: Makes an event as it is for one unit of the whole stack.
 _Maker = Callable[[int], Event]
@@ -99,6 +100,8 @@ class Expansion:
             return lambda unit: layer
         other, place = short.places[layer]
         names, distance = short.names, short.distance(short.about[position], other)
+        if distance is None and other == short.traced[2]:
+            raise Doubt("A layer outside the stack refers to the middle block.")
         if distance is None:
             return lambda unit: names[self._as_it_is.get(other, other)][place]
         return lambda unit: names[unit + distance][place]

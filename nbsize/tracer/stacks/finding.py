@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.rehearsing.context import count_hooks
 from nbsize.introspect.tensors import tensors_in
-from nbsize.readers.tree import LISTS, Node
+from nbsize.readers.tree import LISTS, Node, owned_parameters
 
 #: A shorter stack takes as long to shorten as to trace.
 FEWEST_UNITS = 7
@@ -65,6 +66,10 @@ def tensors_of(block: Block) -> list[torch.Tensor]:
             found += [item for item in _attributes(module) if isinstance(item, torch.Tensor)]
     states = filter(None, (vars(item).get("quant_state") for item in found))
     return found + [scale for state in states for scale in tensors_in(state)]
+
+
+def parameters_of(blocks: list[Block]) -> list[torch.Tensor]:
+    return [item for _, item in owned_parameters([node for block in blocks for node in block])]
 
 
 def is_library_state(value: Any) -> bool:
@@ -130,6 +135,7 @@ def _structure(block: Block) -> tuple[Any, ...]:
             type(node.module),
             node.module.training,
             len(vars(node.module)),
+            count_hooks(node.module),
             # Checkpointing replaces it.
             getattr(vars(node.module).get("forward"), "__code__", None),
             *(

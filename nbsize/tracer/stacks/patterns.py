@@ -15,7 +15,8 @@ from nbsize.tracer.op_cache import layout_of
 from nbsize.tracer.phantom import Phantom
 from nbsize.tracer.stacks.finding import Block, tensors_of
 from nbsize.tracer.stacks.scripts import Label, Line, Outside, Rehearsal, Script
-from nbsize.tracer.stacks.stand_ins import BETWEEN, Moment, Watch
+from nbsize.tracer.stacks.stand_ins import Moment
+from nbsize.tracer.stacks.watching import BETWEEN, Watch
 from nbsize.tracer.storage import record_of
 
 #: ``call(args, kwargs)`` runs a block.

@@ -24,7 +24,7 @@ from nbsize.records.trace import (
     Mark,
     OpRecord,
 )
-from nbsize.tracer.stacks.stand_ins import Doubt
+from nbsize.tracer.stacks.watching import Doubt
 
 NO_UNIT = -1
 
@@ -62,9 +62,10 @@ class ShortTrace:
         self.kept = [at for at, unit in enumerate(self.about) if unit == NO_UNIT or unit in traced]
 
     def distance(self, unit: int, other: int) -> int | None:
-        """In the stack of four. None if either is not in it."""
+        """In the stack of four. None unless they are the same unit or neighbours there."""
         if unit in self.traced and other in self.traced:
-            return self.traced.index(other) - self.traced.index(unit)
+            distance = self.traced.index(other) - self.traced.index(unit)
+            return distance if abs(distance) <= 1 else None
         return 0 if unit == other else None
 
     def counterparts(self, position: int) -> list[int]:
@@ -87,6 +88,17 @@ class ShortTrace:
         weights = expected[: sum(at < start for at in self._positions[self.traced[1]])]
         if any(keys(unit) != weights for unit in range(len(self.names)) if unit not in self.traced):
             raise Doubt("A block that was left out holds other memory than the rest.")
+        if self._count_loose_scalars() >= len(self.traced):
+            raise Doubt("The optimizer may make a scalar for each parameter.")
+
+    def _count_loose_scalars(self) -> int:
+        """The optimizer's that come from no weight, so that nothing tells which unit they serve."""
+        held = {event.allocation for event in self.events if type(event) is Held}
+        return sum(
+            event.op.phase == "optimizer" and event.layer == ROOT and not event.form[0]
+            for position, event in enumerate(self.events)
+            if type(event) is Allocation and event.form and position not in held
+        )
 
     def stretches(self) -> list[Stretch]:
         """In order. Between them they have each event about B, and so about C, exactly once."""
@@ -105,9 +117,28 @@ class ShortTrace:
                 left -= ordinals
                 reached = cut + length
                 found.append(Stretch(cut, direction, period))
+                self._check_far_side(found[-1], rank)
         if left:
             raise Doubt("The events of the traced blocks do not repeat.")
         return found
+
+    def _check_far_side(self, stretch: Stretch, rank: dict[int, int]) -> None:
+        """C becomes the last unit but one, so D must follow it exactly as it follows B."""
+        cut, direction, period = stretch
+        length, (_, _, c, d) = len(period), self.traced
+        border = cut + direction * length
+        for position in (position for position, ahead in period if ahead == -1):
+            of_b, of_c = (rank[item] for item in self.counterparts(position))
+            if self._allocations_between(border, of_c) != self._allocations_between(cut, of_b):
+                raise Doubt("A tensor of the middle block is kept for longer than another's.")
+        following = self.kept[cut + length : cut + length + 1]
+        if direction == 1 and any(self.about[position] not in (c, d) for position in following):
+            raise Doubt("Something happens after the middle block alone.")
+
+    def _allocations_between(self, *indices: int) -> int:
+        """Only they make the time of a free matter. The end of a round counts as one."""
+        events = (self.events[position] for position in self.kept[min(indices) : max(indices)])
+        return sum(type(event) is Allocation or event == Mark("round_end") for event in events)
 
     def _period(self, cut: int, length: int, direction: int) -> list[tuple[int, int]]:
         """As far as the events on the two sides of the cut match."""
@@ -158,7 +189,9 @@ class ShortTrace:
 
         def name(layer: str | None) -> Any:
             other, place = self.places.get(layer or "", (None, layer))
-            return place if other is None else (self.distance(unit, other), place)
+            if other is None or (distance := self.distance(unit, other)) is None:
+                return layer
+            return distance, place
 
         fields: tuple[Any, ...]
         if type(event) is OpRecord:

@@ -21,7 +21,8 @@ from nbsize.tracer.dispatch import Tracer
 from nbsize.tracer.phantom import Phantom, records_in
 from nbsize.tracer.position import source_line
 from nbsize.tracer.stacks.finding import is_library_state
-from nbsize.tracer.stacks.stand_ins import Moment, Watch, new_stand_in
+from nbsize.tracer.stacks.stand_ins import Moment, new_stand_in
+from nbsize.tracer.stacks.watching import Watch
 from nbsize.tracer.storage import Version
 
 #: Which tensor it is, in terms that hold for every block, such as ``("weight", 3)``.

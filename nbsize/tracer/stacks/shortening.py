@@ -19,14 +19,13 @@ from nbsize.tracer.compiled.compiler import Compiler
 from nbsize.tracer.dispatch import Tracer
 from nbsize.tracer.kernels.allowances import Allowance
 from nbsize.tracer.layer_calls import CallTracker
+from nbsize.tracer.stacks import optimizers
 from nbsize.tracer.stacks.expansion import Expansion
-from nbsize.tracer.stacks.finding import Block, Stack, stacks_in
+from nbsize.tracer.stacks.finding import Block, Stack, stacks_in, tensors_of
 from nbsize.tracer.stacks.periods import ShortTrace
-from nbsize.tracer.stacks.stand_ins import Doubt, Watch
 from nbsize.tracer.stacks.sweeps import Sweeps
+from nbsize.tracer.stacks.watching import Doubt, Watch
 
-#: What their optimizers allocate for a parameter does not depend on the other parameters.
-_STEP_EACH_APART = ("torch.optim", "bitsandbytes.optim", "transformers.optimization")
 #: What their autograd functions do depends on nothing but the arguments.
 _PURE_FUNCTIONS = ("liger_kernel.", "bitsandbytes.")
 _HOOKS_OF_FSDP = 2
@@ -37,6 +36,7 @@ class Shortening:
         self._tracer, self._calls, self._trace = tracer, calls, tracer.recorder.trace
         self._watch = Watch(tracer, lambda: compiler.was_called)
         self._stacks: list[Sweeps] = []
+        self._classes_of_weights: set[type] = set()
 
     @property
     def has_left_out(self) -> bool:
@@ -56,12 +56,14 @@ class Shortening:
             if self._tracer.recorder.has_ranks and not all(map(_is_plain_fsdp_unit, blocks)):
                 continue
             self._stacks.append(sweeps := Sweeps(stack, blocks, self._watch))
+            unit = blocks[: stack.unit_length]
+            self._classes_of_weights |= {type(item) for block in unit for item in tensors_of(block)}
             for index, block in enumerate(blocks):
                 self._calls.detours[block[0].name] = functools.partial(sweeps.call, index)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """Has a script hear of two kinds of call that torch does not show to a mode."""
+        """Listens for what torch shows to no mode, such as the call of an autograd function."""
 
         def apply(cls: type, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             is_pure = cls.__module__.startswith(_PURE_FUNCTIONS)
@@ -73,6 +75,7 @@ class Shortening:
 
         with ExitStack() as stack:
             if self._stacks:
+                stack.enter_context(self._watch.over_gradients(self._classes_of_weights))
                 stack.enter_context(context.applying_functions(apply))
                 # It decides on the fast paths of torch's transformer layers.
                 stack.enter_context(
@@ -93,13 +96,11 @@ class Shortening:
             return listener.__torch_function__(function, (), args, kwargs)
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """The weights of the blocks that were left out have no gradients, so it skips them."""
-        is_known = type(optimizer).__module__.startswith(_STEP_EACH_APART)
-        is_plain = not isinstance(optimizer, torch.optim.LBFGS) and not context.has_step_hooks(
-            optimizer
-        )
-        if self._shortened() and not (is_known and is_plain):
-            self._watch.doubt("The optimizer may keep one tensor for several parameters.")
+        for sweeps in self._shortened():
+            if not optimizers.steps_each_apart(optimizer):
+                self._watch.doubt("The optimizer may keep one tensor for several parameters.")
+            if not optimizers.steps_alike(optimizer, sweeps.inner_weights()):
+                self._watch.doubt("The optimizer does not treat all blocks alike.")
 
     def with_the_rest(self, layers: Iterable[str]) -> list[str]:
         """These layers, with each block that was left out taking after the traced ones."""
@@ -119,7 +120,8 @@ class Shortening:
             return
         if has_hub_kernels or self._trace.on_other_cards or self._trace.skipped:
             self._watch.doubt("A note was worked out from the short trace.")
-        if self._tracer.recorder.values.has_read_results:
+        recorder = self._tracer.recorder
+        if recorder.values.has_read_results or recorder.was_asked_for_bytes:
             self._watch.doubt("The step reads values that the missing blocks would change.")
         for sweeps in self._shortened():
             sweeps.check()

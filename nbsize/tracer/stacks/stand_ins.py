@@ -1,63 +1,16 @@
 """What a block that is left out works on: tensors that no op has made, and no op may read."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.distributed_internals import local_part
-from nbsize.introspect.rehearsing.context import has_gradient_hooks
-from nbsize.tracer.dispatch import Tracer
-from nbsize.tracer.storage import record_of
+from nbsize.tracer.stacks.watching import Watch
 
 #: The blocks entered so far, the torch calls of the current one, and the ops of the whole trace.
 Moment = tuple[int, int, int]
-#: In place of a count of calls, while no block is being rehearsed.
-BETWEEN = -1
 _CPU = torch.device("cpu")
-
-
-class Doubt(BaseException):
-    """The blocks that were left out may differ from the traced ones, so all must be traced.
-
-    It is no ``Exception``, so that a model's own handlers let it pass.
-    """
-
-
-class Watch:
-    """What the stacks of one trace share: a clock for their stand-ins, and the first doubt."""
-
-    def __init__(self, tracer: Tracer, has_compiled: Callable[[], bool]) -> None:
-        self.tracer, self.has_compiled = tracer, has_compiled
-        #: The mode that hears the calls of the block that is running, if one does.
-        self.listener: TorchFunctionMode | None = None
-        #: Each tensor of a block that was left out, and whether it required grad then.
-        self._idle: dict[int, tuple[torch.Tensor, bool]] = {}
-        self.entered, self.calls = 0, BETWEEN
-        #: Kept here as well as raised, since a bare ``except`` would hide it.
-        self.reason: str | None = None
-
-    def doubt(self, reason: str) -> NoReturn:
-        self.reason = self.reason or reason
-        raise Doubt(self.reason)
-
-    def note_idle(self, weights: list[torch.Tensor]) -> None:
-        with torch_internals.without_functions():
-            self._idle |= {id(item): (item, item.requires_grad) for item in weights}
-
-    def check_idle(self) -> None:
-        """A view counts as a use, since it leads to the node that accumulates the gradient."""
-        for tensor, required_grad in self._idle.values():
-            record = record_of(local := local_part(tensor))
-            # FSDP views its shards, but they are in no graph.
-            is_used = not record.is_unread or (record.has_views and local is tensor)
-            if is_used or tensor.requires_grad != required_grad or has_gradient_hooks(tensor):
-                self.doubt("A weight of a block that was left out is used elsewhere.")
-
-    def close(self) -> None:
-        self._idle.clear()
 
 
 class StandIn(torch.Tensor):

@@ -14,10 +14,12 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.rehearsing import context
 from nbsize.libraries.quirks import results_in
-from nbsize.tracer.stacks.finding import Block, Stack
+from nbsize.tracer.stacks.finding import Block, Stack, parameters_of
 from nbsize.tracer.stacks.patterns import Call, Pattern, as_list, full_layout
 from nbsize.tracer.stacks.scripts import Outside
-from nbsize.tracer.stacks.stand_ins import Moment, StandIn, Watch, end_alike, new_stand_in
+from nbsize.tracer.stacks.stand_ins import Moment, StandIn, end_alike, new_stand_in
+from nbsize.tracer.stacks.watching import Watch
+from nbsize.tracer.storage import record_of
 
 
 class Sweeps:
@@ -66,6 +68,12 @@ class Sweeps:
             output = self._behind_stand_ins(place_in_unit, output, carried)
         self._hand_on(index, output)
         return output
+
+    def inner_weights(self) -> list[list[torch.Tensor]]:
+        """For each unit but the first and the last."""
+        length = self.stack.unit_length
+        units = (self._blocks[at : at + length] for at in range(0, len(self._blocks), length))
+        return [parameters_of(unit) for unit in units][1:-1]
 
     def check(self) -> None:
         """Call it after the last step."""
@@ -124,6 +132,8 @@ class Sweeps:
         self._layouts = self._layouts or layouts
         if not layouts or layouts != self._layouts or None in layouts.values():
             return "The blocks do not hand on a hidden state of one shape."
+        if not all(record_of(_as_phantom(item)).version.from_weights for item in carried.values()):
+            return "The blocks hand on a value that is known, and that each of them may change."
         # A tensor gives the same weak reference each time, and a place is a small int.
         given = [places.get(id(item), weakref.ref(item)) for item in tensors]
         usual = self._given.setdefault(index % self.stack.unit_length, given)
@@ -150,6 +160,8 @@ class Sweeps:
         The model may hold a block's outputs until the next block returns. So each stand-in takes
         over from the one before it, and the last traced outputs live until a traced block is next.
         """
+        if not self.is_shortened:
+            self._watch.note_middle(*(self.stack.names[unit] for unit in self.stack.traced[2:]))
         self.is_shortened = True
         outputs = as_list(output)
         ends: list[Moment | None] = []

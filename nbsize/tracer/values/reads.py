@@ -64,7 +64,7 @@ class ValueReads:
         layer, phase = self._position.layer, self._position.phase
         versions = [record_of(tensor).version for tensor in tensors]
         from_weights = any(version.from_weights for version in versions)
-        self._note(from_weights)
+        self._note(tensors, from_weights)
         # A layer that got noise once gets it again, so that recomputing it in backward repeats its
         # forward.
         takes_noise = phase in _AFTER_BACKWARD or layer in self._layers_given_noise
@@ -96,7 +96,7 @@ class ValueReads:
     def share_of_nonzero(self, tensor: torch.Tensor) -> float | None:
         """An estimate, for a phantom that is too large to read. None if there is no telling."""
         version = record_of(tensor).version
-        self._note(version.from_weights)
+        self._note([tensor], version.from_weights)
         if not can_estimate(version):
             return None
         self._trace.assume(ASSUMED_VALUES)
@@ -108,7 +108,7 @@ class ValueReads:
         version = record_of(tensor).version
         if version.from_weights:
             return None
-        self._note(from_weights=False)
+        self._note([tensor], from_weights=False)
         with torch_internals.plain_torch(), suppress(TraceError):
             (storage,), assumed = self._values.compute([version], exact=True)
             return None if assumed else view_of(storage, layout_of(tensor))
@@ -139,7 +139,9 @@ class ValueReads:
     def close(self) -> None:
         self._is_closed = True
 
-    def _note(self, from_weights: bool) -> None:
+    def _note(self, tensors: Sequence[torch.Tensor], from_weights: bool) -> None:
+        for tensor in tensors:
+            record_of(tensor).is_looked_at = True
         self.count += 1
         self.has_read_results |= from_weights and self._position.phase not in _AFTER_BACKWARD
 
