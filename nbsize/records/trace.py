@@ -171,7 +171,7 @@ class Trace:
         return found[::-1]
 
     def rounds(self) -> int:
-        return sum(type(event) is Mark and event.moment == "round_end" for event in self.events)
+        return [event.moment for event in self.events if type(event) is Mark].count("round_end")
 
     def op_names(self) -> list[str]:
         """Of torch's ops and other libraries', each once and sorted."""

@@ -10,6 +10,7 @@ same, apart from names. They come in stretches, such as the forward, the backwar
 In the whole stack, a period for each unit between them goes where the bar is.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -92,13 +93,17 @@ class ShortTrace:
             raise Doubt("The optimizer may make a scalar for each parameter.")
 
     def _count_loose_scalars(self) -> int:
-        """The optimizer's that come from no weight, so that nothing tells which unit they serve."""
+        """The optimizer's that come from no weight and do not repeat with the units."""
         held = {event.allocation for event in self.events if type(event) is Held}
-        return sum(
-            event.op.phase == "optimizer" and event.layer == ROOT and not event.form[0]
+        counts = Counter(
+            self.about[position]
             for position, event in enumerate(self.events)
-            if type(event) is Allocation and event.form and position not in held
+            if type(event) is Allocation and position not in held
+            if (event.op.phase, event.layer) == ("optimizer", ROOT)
+            if event.form and not event.form[0]
         )
+        a, b, _, d = self.traced
+        return max(counts[NO_UNIT], counts[a] - counts[b], counts[d] - counts[b])
 
     def stretches(self) -> list[Stretch]:
         """In order. Between them they have each event about B, and so about C, exactly once."""

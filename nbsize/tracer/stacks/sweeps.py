@@ -31,6 +31,8 @@ class Sweeps:
         self.is_shortened = False
         self._has_given_up = False
         self._next = 0
+        #: Set while blocks are being left out.
+        self._frees_so_far: int | None = None
         #: For blocks that must agree: each one's number, and when its stand-ins were let go of.
         self._ends: dict[Any, list[tuple[int, list[Moment | None]]]] = defaultdict(list)
         self._start_sweep()
@@ -96,8 +98,7 @@ class Sweeps:
         #: By their place among the last block's outputs, the tensors that the next one may get.
         self._handed_on: dict[int, weakref.ref[torch.Tensor]] = {}
         self._ops_so_far = 0
-        #: Set while blocks are being left out.
-        self._frees_so_far: int | None = None
+        self._frees_so_far = None
         #: By the same places, the layouts of the hidden state.
         self._layouts: dict[int, Any] = {}
         #: For each block of the unit, the tensors that it is given.
