@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,8 @@ _SWITCHES = [
         )
     ),
 ]
+#: A module is mostly these, and ``isinstance`` is slow for a class with a metaclass.
+_TABLES = frozenset({dict, OrderedDict, set})
 _top_hooks = STACKS.find("torch._C._autograd._top_saved_tensors_default_hooks")
 _dispatch_modes = STACKS.find("torch._C._len_torch_dispatch_stack")
 _is_transforming = STACKS.find("torch._C._are_functorch_transforms_active")
@@ -80,6 +83,13 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def count_hooks(module: nn.Module) -> int:
     forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+@STACKS.uses("torch.nn.Module", "_parameters _buffers")
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters, buffers and plain tensor attributes."""
+    held = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    return [item for item in held if type(item) not in _TABLES and isinstance(item, torch.Tensor)]
 
 
 @contextmanager

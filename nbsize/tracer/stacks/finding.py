@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
-from nbsize.introspect.rehearsing.context import count_hooks
+from nbsize.introspect.rehearsing import context
 from nbsize.introspect.tensors import tensors_in
 from nbsize.readers.tree import LISTS, Node, owned_parameters
 
@@ -61,9 +61,7 @@ def tensors_of(block: Block) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for node in block:
         for module in (node.module, *node.internals.values()):
-            found += [item for _, item in torch_internals.own_parameters(module)]
-            found += [item for _, item in torch_internals.own_buffers(module)]
-            found += [item for item in _attributes(module) if isinstance(item, torch.Tensor)]
+            found += context.own_tensors(module)
     states = filter(None, (vars(item).get("quant_state") for item in found))
     return found + [scale for state in states for scale in tensors_in(state)]
 
@@ -75,11 +73,6 @@ def parameters_of(blocks: list[Block]) -> list[torch.Tensor]:
 def is_library_state(value: Any) -> bool:
     """Whether it is the record in which bitsandbytes keeps a weight's scales."""
     return type(value).__name__ == "QuantState"
-
-
-def _attributes(module: nn.Module) -> list[Any]:
-    state = vars(module)
-    return [state[name] for name in sorted(state.keys() - torch_internals.MODULE_MACHINERY)]
 
 
 def _blocks_in(nodes: list[Node], position: int) -> list[Block]:
@@ -135,7 +128,7 @@ def _structure(block: Block) -> tuple[Any, ...]:
             type(node.module),
             node.module.training,
             len(vars(node.module)),
-            count_hooks(node.module),
+            context.count_hooks(node.module),
             # Checkpointing replaces it.
             getattr(vars(node.module).get("forward"), "__code__", None),
             *(
@@ -148,8 +141,12 @@ def _structure(block: Block) -> tuple[Any, ...]:
 
 
 def _settings(block: Block) -> list[Any]:
-    values = (value for node in block for value in _attributes(node.module))
-    return [value if type(value) in _SETTINGS else _sizes(value) for value in values]
+    return [
+        value if type(value) in _SETTINGS else _sizes(value)
+        for node in block
+        for name, value in vars(node.module).items()
+        if name not in torch_internals.MODULE_MACHINERY and not callable(value)
+    ]
 
 
 def _sizes(value: Any) -> tuple[int, ...] | None:
