@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.stack import OUR_FOLDER
 from nbsize.introspect.user_code import is_empty
 from nbsize.steps.workload import Backend, Run
@@ -169,4 +170,5 @@ def _is_worth_entering(value: Any) -> bool:
     if issubclass(kind, torch.optim.Optimizer):
         # RAdam takes another branch from its sixth step on.
         return kind is torch.optim.RAdam or not kind.__module__.startswith(_STEADY_OPTIMIZERS)
-    return not is_standard(value)
+    # Under FSDP with tensor parallelism each weight has a mesh of its own, which lists every rank.
+    return not is_standard(value) and not descends_from(value, "torch", "DeviceMesh")
