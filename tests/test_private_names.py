@@ -286,7 +286,7 @@ def test_a_capture_says_what_it_lacks_even_if_the_code_inside_carries_on(remove)
 
 #: Imports nbsize three times, each time on a torch that lacks more features' names.
 STRIPPED = """
-import importlib, json, sys, types, warnings
+import importlib, json, re, sys, types, warnings
 import torch
 from safetensors.torch import save_file
 
@@ -297,8 +297,13 @@ import nbsize.advice.advisor, nbsize.run.session
 from nbsize.introspect import private_api
 
 modules = [name for name in sys.modules if name.partition(".")[0] == "nbsize"]
+SETTINGS = "_get_(deterministic|mkldnn|cudnn|.*sdp)"
 needed_by_torch = "_engine_run_backward", "_foreach_supported_types", "_world"
-needed_by_torch += "tree_flatten", "tree_unflatten"
+needed_by_torch += "tree_flatten", "tree_unflatten", "_current_level"
+needed_by_torch += "_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"
+needed_by_torch += "_are_functorch_transforms_active", "_len_torch_dispatch_stack"
+# torch's public functions read its settings through these.
+needed_by_torch += tuple(name for name in vars(torch._C) if re.match(SETTINGS, name))
 places = {
     key: [
         (sys.modules[path], member)
