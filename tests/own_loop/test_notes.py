@@ -161,7 +161,7 @@ def test_ids_give_the_same_peak_as_their_size(name, config):
         nbsize.frame(model, kwargs={"input_ids": ids[:1]}, batch_size=4),
     ]
     assert len({frame["train_peak_bytes"].sum(skipna=False) for frame in frames}) == 1
-    assert all("made up labels to train" in notes_of(item)["assumptions"] for item in frames)
+    assert all("made up labels" in notes_of(item)["assumptions"] for item in frames)
 
 
 def test_a_pretraining_head_trains_as_with_given_labels():
