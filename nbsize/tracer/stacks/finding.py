@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from nbsize.introspect import torch_internals
+from nbsize.introspect.ancestry import descends_from
 from nbsize.introspect.rehearsing import context
 from nbsize.introspect.tensors import tensors_in
-from nbsize.readers.tree import LISTS, Node, owned_parameters
+from nbsize.readers.tree import LISTS, Node
 
 #: A shorter stack takes as long to shorten as to trace.
 FEWEST_UNITS = 7
@@ -49,8 +50,7 @@ def stacks_in(nodes: list[Node]) -> list[tuple[Stack, list[Block]]]:
         is_long = children[node.name] >= FEWEST_UNITS and node.name not in taken
         if is_long and isinstance(node.module, (nn.Sequential, *LISTS)):
             for blocks, length in _runs(_blocks_in(nodes, position)):
-                units = (blocks[at : at + length] for at in range(0, len(blocks), length))
-                names = [[item.name for block in unit for item in block] for unit in units]
+                names = [[item.name for item in unit] for unit in units_of(blocks, length)]
                 stacks.append((Stack(names, length), blocks))
                 taken.update(*names)
     return stacks
@@ -66,13 +66,15 @@ def tensors_of(block: Block) -> list[torch.Tensor]:
     return found + [scale for state in states for scale in tensors_in(state)]
 
 
-def parameters_of(blocks: list[Block]) -> list[torch.Tensor]:
-    return [item for _, item in owned_parameters([node for block in blocks for node in block])]
+def units_of(blocks: list[Block], length: int) -> list[list[Node]]:
+    """The layers of each unit."""
+    units = (blocks[at : at + length] for at in range(0, len(blocks), length))
+    return [[node for block in unit for node in block] for unit in units]
 
 
 def is_library_state(value: Any) -> bool:
     """Whether it is the record in which bitsandbytes keeps a weight's scales."""
-    return type(value).__name__ == "QuantState"
+    return descends_from(value, "bitsandbytes", "QuantState")
 
 
 def _blocks_in(nodes: list[Node], position: int) -> list[Block]:

@@ -14,7 +14,8 @@ import torch
 from nbsize.introspect import torch_internals
 from nbsize.introspect.rehearsing import context
 from nbsize.libraries.quirks import results_in
-from nbsize.tracer.stacks.finding import Block, Stack, parameters_of
+from nbsize.readers.tree import owned_parameters
+from nbsize.tracer.stacks.finding import Block, Stack, units_of
 from nbsize.tracer.stacks.patterns import Call, Pattern, as_list, full_layout
 from nbsize.tracer.stacks.scripts import Outside
 from nbsize.tracer.stacks.stand_ins import Moment, StandIn, end_alike, new_stand_in
@@ -73,9 +74,8 @@ class Sweeps:
 
     def inner_weights(self) -> list[list[torch.Tensor]]:
         """For each unit but the first and the last."""
-        length = self.stack.unit_length
-        units = (self._blocks[at : at + length] for at in range(0, len(self._blocks), length))
-        return [parameters_of(unit) for unit in units][1:-1]
+        units = units_of(self._blocks, self.stack.unit_length)[1:-1]
+        return [[item for _, item in owned_parameters(unit)] for unit in units]
 
     def check(self) -> None:
         """Call it after the last step."""
@@ -97,10 +97,10 @@ class Sweeps:
         self._outside = Outside()
         #: By their place among the last block's outputs, the tensors that the next one may get.
         self._handed_on: dict[int, weakref.ref[torch.Tensor]] = {}
-        self._ops_so_far = 0
-        self._frees_so_far = None
         #: By the same places, the layouts of the hidden state.
         self._layouts: dict[int, Any] = {}
+        self._ops_so_far = 0
+        self._frees_so_far = None
         #: For each block of the unit, the tensors that it is given.
         self._given: dict[int, list[Any]] = {}
 
